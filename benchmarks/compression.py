@@ -15,9 +15,9 @@ from repyolo.compression.int8 import calibration_images
 from repyolo.formats import get_format, open_runtime
 from repyolo.formats.exported import Export
 from repyolo.options import ExportOptions
-from repyolo.utils.console import table
 from repyolo.utils.datasets import load_dataset
 from repyolo.utils.images import Canvases
+from repyolo.utils.system.console import table
 
 
 def main() -> None:

@@ -91,7 +91,7 @@ def _ultralytics(path: str, weights: str, size: int, batch: int, device: str, im
 def milliseconds_per_image(who: str, files: list[str], batch: int, seconds: float, **job: Any) -> float:
     import cv2
 
-    from repyolo.utils.timing import time_in_turns
+    from repyolo.utils.system.timing import time_in_turns
 
     images = [cv2.imread(file) for file in files]
     detect = {"repyolo": _repyolo, "yolov7": _yolov7, "ultralytics": _ultralytics}[who](

@@ -18,8 +18,8 @@ import psutil
 from benchmarks.harness import ROOT, in_process
 from repyolo.api import JOBS, start
 from repyolo.cli import parse
-from repyolo.utils.console import table
-from repyolo.utils.files import write_text
+from repyolo.utils.system.console import table
+from repyolo.utils.system.files import write_text
 
 # Training images, their width and height, classes, and objects in each. A quarter as many images validate.
 DATASETS = {

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from repyolo.result_files import write_yolo_text
+from repyolo.inference.result_files import write_yolo_text
 from repyolo.utils.datasets import load_dataset
 from repyolo.utils.datasets.records import CROWD, corners_of
-from repyolo.utils.files import write_text
+from repyolo.utils.system.files import write_text
 
 ROOT = Path(__file__).parent.parent
 OFFLINE = {

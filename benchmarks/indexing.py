@@ -13,9 +13,9 @@ import psutil
 from PIL import Image
 
 from benchmarks.harness import in_process
-from repyolo.utils.console import table
 from repyolo.utils.datasets import load_dataset
 from repyolo.utils.datasets.cache import CLOCK_TICK_NS
+from repyolo.utils.system.console import table
 
 BOXES_PER_IMAGE = 860_000 / 118_000
 SIZE = 64  # only headers are read, so the size does not matter

@@ -10,11 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import repyolo
 from benchmarks.harness import base_parser, existing, in_process, scratch_copy
-from repyolo.utils.console import table
 from repyolo.utils.datasets import load_dataset
 from repyolo.utils.images import Letterbox
-from repyolo.utils.machine import native_half, select_device, synchronize
-from repyolo.utils.timing import time_in_turns
+from repyolo.utils.system.console import table
+from repyolo.utils.system.machine import native_half, select_device, synchronize
+from repyolo.utils.system.timing import time_in_turns
 
 PATHS = [
     "repyolo:pytorch",

@@ -13,7 +13,7 @@ import torch
 import repyolo
 from repyolo.formats import open_runtime
 from repyolo.utils.images import Canvases
-from repyolo.utils.timing import time_in_turns
+from repyolo.utils.system.timing import time_in_turns
 
 Network = Callable[[], object]
 

@@ -118,7 +118,7 @@ def throughput(steps: int, **job: Any) -> dict[str, float]:
 
 def _watch_data_and_loss(spent: list[tuple[float, float]]) -> None:
     """Record when and for how long batches are rendered, and the loss runs forwards and backwards."""
-    from repyolo.utils.batches import Renderer
+    from repyolo.utils.datasets.batches import Renderer
     from repyolo.utils.loss import DetectionLoss
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,11 +13,11 @@ import numpy as np
 
 import repyolo
 from benchmarks.harness import ROOT, base_parser, in_process, scratch_copy
-from repyolo.utils.console import table
 from repyolo.utils.datasets import load_dataset
-from repyolo.utils.files import write_json
 from repyolo.utils.metrics import Scorer
 from repyolo.utils.plots import chart
+from repyolo.utils.system.console import table
+from repyolo.utils.system.files import write_json
 
 Curve = list[dict[str, float]]  # seconds and ap
 

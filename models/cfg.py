@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from repyolo.models.macros import MACROS, Rows
-from repyolo.utils.errors import UserError, reject_unknown_keys, suggest
-from repyolo.utils.files import find_shipped
-from repyolo.utils.yaml_files import read_yaml
+from repyolo.utils.system.errors import UserError, reject_unknown_keys, suggest
+from repyolo.utils.system.files import find_shipped
+from repyolo.utils.system.yaml_files import read_yaml
 
 Cfg = dict[str, Any]
 

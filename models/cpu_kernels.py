@@ -6,8 +6,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from repyolo.models import winograd
 from repyolo.models.common import Conv, RepConv, replace_convs
-from repyolo.utils import winograd
 
 # Below these, transforming the tiles or reading the four times larger kernel costs more than is saved.
 WINOGRAD_LEAST_CHANNELS = 64

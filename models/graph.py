@@ -16,7 +16,7 @@ from repyolo.models.common import REPVGG_SIZES, Conv, QARepConv, RepConv, RepVGG
 from repyolo.models.heads import Detect
 from repyolo.models.macros import MACROS
 from repyolo.models.repopt import RepOptConv
-from repyolo.utils.errors import UserError, suggest
+from repyolo.utils.system.errors import UserError, suggest
 
 ACTIVATIONS = ("SiLU", "ReLU", "ReLU6", "LeakyReLU", "Hardswish", "Mish", "Identity")
 REPCONV_FORMS: dict[str, type[Conv | RepConv]] = {"repvgg": RepConv, "qarepvgg": QARepConv, "repopt": RepOptConv}

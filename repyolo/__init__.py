@@ -10,13 +10,18 @@ if not (Path(__file__).parent / "models").is_dir():
 
 if TYPE_CHECKING:
     from repyolo.api import detect, export, train, validate
-    from repyolo.prediction import Detections, Predictor
-    from repyolo.utils.errors import UserError
+    from repyolo.inference.predictor import Detections, Predictor
+    from repyolo.utils.system.errors import UserError
     from repyolo.weights import load_model
 
 __all__ = ["Detections", "Predictor", "UserError", "detect", "export", "load_model", "train", "validate"]
 
-_HOMES = {"Detections": "prediction", "Predictor": "prediction", "UserError": "utils.errors", "load_model": "weights"}
+_HOMES = {
+    "Detections": "inference.predictor",
+    "Predictor": "inference.predictor",
+    "UserError": "utils.system.errors",
+    "load_model": "weights",
+}
 
 
 def __getattr__(name: str) -> Any:

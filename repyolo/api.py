@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from repyolo.options import DetectOptions, ExportOptions, Options, TrainOptions, ValOptions, flag_name
-from repyolo.utils.errors import UserError, reject_unknown_keys
-from repyolo.utils.machine import keep_freed_memory
+from repyolo.utils.system.errors import UserError, reject_unknown_keys
+from repyolo.utils.system.machine import keep_freed_memory
 
 
 class Job(NamedTuple):
@@ -19,9 +19,9 @@ class Job(NamedTuple):
 
 JOBS = {
     "train": Job(TrainOptions, "repyolo.training.job", ()),
-    "val": Job(ValOptions, "repyolo.validation", ("weights", "data")),
-    "export": Job(ExportOptions, "repyolo.exporting", ("weights",)),
-    "detect": Job(DetectOptions, "repyolo.detection", ("weights", "source")),
+    "val": Job(ValOptions, "repyolo.evaluation.job", ("weights", "data")),
+    "export": Job(ExportOptions, "repyolo.exporting.job", ("weights",)),
+    "detect": Job(DetectOptions, "repyolo.inference.job", ("weights", "source")),
 }
 
 

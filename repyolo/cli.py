@@ -11,7 +11,7 @@ from typing import Any, NoReturn, get_args, get_origin
 
 from repyolo.api import JOBS, start
 from repyolo.options import Options, flag_name
-from repyolo.utils.errors import UserError, suggest
+from repyolo.utils.system.errors import UserError, suggest
 
 
 class _Parser(argparse.ArgumentParser):

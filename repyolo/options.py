@@ -3,7 +3,7 @@
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar
 
-from repyolo.utils.errors import UserError, suggest
+from repyolo.utils.system.errors import UserError, suggest
 
 
 def option(default: Any, help: str, *aliases: str, **rules: Any) -> Any:

@@ -6,8 +6,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from repyolo.utils.files import write_text
 from repyolo.utils.images import Pixels, write_image
+from repyolo.utils.system.files import write_text
 
 NAMES = ("circle", "square", "triangle")
 WIDTH, HEIGHT, CELL = 320, 240, 80

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from repyolo.models import imagenet, yolov7_pickle
-from repyolo.models.checkpoint import read_checkpoint, restore
+from repyolo.models.checkpoints import imagenet, pickles
+from repyolo.models.checkpoints.native import read_checkpoint, restore
 from repyolo.models.detector import Detector
-from repyolo.utils.console import log
-from repyolo.utils.download import download
-from repyolo.utils.errors import UserError, need
-from repyolo.utils.files import cache_folder
+from repyolo.utils.system.console import log
+from repyolo.utils.system.download import download
+from repyolo.utils.system.errors import UserError, need
+from repyolo.utils.system.files import cache_folder
 
 RELEASE = "https://github.com/WongKinYiu/yolov7/releases/download/v0.1"
 _RELEASED = ("yolov7", "yolov7x", "yolov7-w6", "yolov7-e6", "yolov7-d6", "yolov7-e6e")
@@ -31,7 +31,7 @@ def find_weights(name: str | Path) -> Path:
         log.info(f"Downloading {path} from {RELEASE} to {cached.parent}. These weights are under GPL-3.0.")
         download(f"{RELEASE}/{path}", cached)
         try:
-            yolov7_pickle.load_inertly(cached)
+            pickles.load_inertly(cached)
         except UserError:  # a proxy's error page, say, which must not stay in the cache
             cached.unlink()
             raise
@@ -65,7 +65,7 @@ def read_imagenet_weights(name: str) -> dict[str, Tensor]:
         except safetensors.SafetensorError as error:
             raise UserError(f"{path}: truncated or damaged ({error}). Copy or download it again.") from error
     else:
-        state = yolov7_pickle.load_inertly(path)
+        state = pickles.load_inertly(path)
     if not isinstance(state, dict):
         return {}
     inner = next((state[key] for key in ("state_dict", "model") if isinstance(state.get(key), dict)), state)

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 import repyolo
 from repyolo.cli import run
 from repyolo.shapes import make_shapes
-from repyolo.utils.console import log
+from repyolo.utils.system.console import log
 from tests.helpers import narrow_cfg
 
 settings.register_profile(

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from repyolo.utils.boxes import Rows
-from repyolo.utils.console import log
-from repyolo.utils.errors import UserError, first_few
 from repyolo.utils.images import Pixels
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import UserError, first_few
 
 
 def class_colour(index: int) -> tuple[int, ...]:

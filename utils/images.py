@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from repyolo.utils.errors import UserError
-from repyolo.utils.files import atomic_path
+from repyolo.utils.system.errors import UserError
+from repyolo.utils.system.files import atomic_path
 
 Pixels = NDArray[np.uint8]  # height x width x 3, RGB
 Canvases = NDArray[np.uint8]  # a batch of them, all of one size

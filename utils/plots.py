@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from repyolo.utils.curves import THRESHOLDS, Numbers, best_threshold
 from repyolo.utils.drawing import Painter
-from repyolo.utils.files import atomic_path
+from repyolo.utils.system.files import atomic_path
 
 MOST_NAMED_CURVES = 10
 MOST_NAMED_TICKS = 100

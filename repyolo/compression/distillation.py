@@ -9,8 +9,8 @@ from torch import Tensor
 from repyolo.formats.pytorch import TorchRuntime, fastest_precision
 from repyolo.models.detector import Detector
 from repyolo.utils.anchors import misfit
-from repyolo.utils.errors import UserError, first_few
 from repyolo.utils.images import PADDING_GREY
+from repyolo.utils.system.errors import UserError, first_few
 from repyolo.weights import load_model
 
 

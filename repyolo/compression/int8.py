@@ -7,17 +7,17 @@ from functools import cached_property
 import numpy as np
 
 from repyolo.compression.simulation import most_sensitive_first
+from repyolo.evaluation.scoring import detect_split, in_order
 from repyolo.formats.base import Runtime
 from repyolo.formats.exported import Export
 from repyolo.models.detector import Detector
-from repyolo.scoring import detect_split, in_order
-from repyolo.utils.console import log
 from repyolo.utils.datasets import Split, load_dataset
+from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.datasets.names import match_classes
-from repyolo.utils.errors import JobFailed, UserError
-from repyolo.utils.image_store import ImageStore
 from repyolo.utils.images import Canvases, Letterbox
 from repyolo.utils.metrics import Scorer
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import JobFailed, UserError
 
 CALIBRATION_IMAGES = 128
 RANKING_IMAGES = 32

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from repyolo.models.detector import Detector
 from repyolo.models.widths import measure_widths
-from repyolo.utils.console import log
-from repyolo.utils.errors import UserError, need
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import UserError, need
 
 CHANNEL_BLOCK = 16  # one AVX-512 register of sums, and what tensor cores take in INT8
 

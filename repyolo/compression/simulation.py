@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from repyolo.compression.rounding import balanced
 from repyolo.formats.base import Metadata, Runtime
 from repyolo.formats.pytorch import to_input
 from repyolo.models.common import replace_convs
 from repyolo.models.detector import Detector
 from repyolo.utils.images import Canvases
-from repyolo.utils.rounding import balanced
 
 SMALLEST_STEP = 1e-9
 

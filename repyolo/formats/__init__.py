@@ -6,14 +6,14 @@ import os
 from pathlib import Path
 from typing import cast
 
+from repyolo.formats.agreement import HALF_TOLERANCE, Difference, probe_images
 from repyolo.formats.base import Runtime
 from repyolo.formats.exported import Format
 from repyolo.formats.pytorch import TorchRuntime, fastest_precision
 from repyolo.options import EXPORT_NAMES
-from repyolo.utils.agreement import HALF_TOLERANCE, Difference, probe_images
-from repyolo.utils.console import log
-from repyolo.utils.errors import UserError
-from repyolo.utils.machine import select_device
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import UserError
+from repyolo.utils.system.machine import select_device
 from repyolo.weights import find_weights, load_model
 
 # These libraries report their use by default, OpenVINO as soon as it is imported. Only modules here import them.

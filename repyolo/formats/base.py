@@ -12,9 +12,9 @@ from torch import Tensor
 
 from repyolo.models.detector import Detector
 from repyolo.utils.boxes import Rows, Suppression
-from repyolo.utils.console import log
-from repyolo.utils.errors import UserError
 from repyolo.utils.images import PADDING_GREY, Canvases, Letterbox
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from repyolo.formats.base import Metadata
 from repyolo.formats.exported import Array, Export, ExportRuntime, Format
-from repyolo.utils.errors import UserError, need
+from repyolo.utils.system.errors import UserError, need
 
 logging.getLogger("coremltools").setLevel(logging.ERROR)  # on import it lists every framework that it has not met
 coremltools = need("coremltools", "coreml")

@@ -8,8 +8,8 @@ import torch
 
 from repyolo.formats.base import Metadata
 from repyolo.formats.exported import Array, Export, ExportRuntime, Format
-from repyolo.utils.errors import UserError, need
-from repyolo.utils.machine import select_device
+from repyolo.utils.system.errors import UserError, need
+from repyolo.utils.system.machine import select_device
 
 tensorrt = need("tensorrt", "engine")
 _LOGGER = tensorrt.Logger(tensorrt.Logger.WARNING)

@@ -14,14 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from repyolo.formats.agreement import probe_images
 from repyolo.formats.base import Metadata, Runtime
 from repyolo.models.detector import Detector
 from repyolo.models.heads import decode
 from repyolo.models.rewrites import fold_input, ungroup
 from repyolo.options import ExportOptions
-from repyolo.utils.agreement import probe_images
-from repyolo.utils.errors import UserError
 from repyolo.utils.images import Canvases
+from repyolo.utils.system.errors import UserError
 
 Array = NDArray[Any]
 

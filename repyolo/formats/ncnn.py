@@ -13,7 +13,7 @@ import torch
 from repyolo.formats import torchscript
 from repyolo.formats.base import Metadata
 from repyolo.formats.exported import Array, Export, ExportRuntime, Format, refuse_gpu
-from repyolo.utils.errors import need
+from repyolo.utils.system.errors import need
 
 ncnn = need("ncnn", "ncnn")
 

@@ -13,8 +13,8 @@ import torch
 from repyolo.formats.base import Metadata
 from repyolo.formats.exported import Array, Export, ExportRuntime, Format
 from repyolo.formats.onnx_edits import with_half_convolutions, with_nms, with_unsigned_activations
-from repyolo.utils.errors import UserError, need
-from repyolo.utils.machine import gpu_numbers
+from repyolo.utils.system.errors import UserError, need
+from repyolo.utils.system.machine import gpu_numbers
 
 METADATA_KEY = "repyolo"
 OLDEST_CURRENT_OPSET = 18

@@ -7,9 +7,9 @@ import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
+from repyolo.compression.rounding import balanced
 from repyolo.formats.base import Metadata
 from repyolo.options import ExportOptions
-from repyolo.utils.rounding import balanced
 
 # Marks what survives NMS, and takes the best `limit` of each image. Slots that stay empty are zero.
 _NMS = """

@@ -11,7 +11,7 @@ from onnx import ModelProto
 
 from repyolo.formats.base import Metadata
 from repyolo.formats.exported import Array, Export, ExportRuntime, Format, refuse_gpu
-from repyolo.utils.errors import need
+from repyolo.utils.system.errors import need
 
 openvino = need("openvino", "openvino")
 

@@ -7,11 +7,11 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from repyolo.compression.rounding import INT8_STEPS, balanced
 from repyolo.formats.exported import Export, as_input
 from repyolo.formats.onnx_edits import balance_kernels
 from repyolo.formats.openvino import from_onnx
-from repyolo.utils.errors import need
-from repyolo.utils.rounding import INT8_STEPS, balanced
+from repyolo.utils.system.errors import need
 
 nncf = need("nncf", "openvino")
 ranges = need("nncf.quantization.range_estimator", "openvino")

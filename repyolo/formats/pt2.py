@@ -9,8 +9,8 @@ import torch
 
 from repyolo.formats.base import Metadata
 from repyolo.formats.exported import Export, Format, ModuleRuntime
-from repyolo.utils.errors import UserError
-from repyolo.utils.machine import select_device
+from repyolo.utils.system.errors import UserError
+from repyolo.utils.system.machine import select_device
 
 METADATA_FILE = "repyolo.json"
 _PLAIN_ENTRY = re.compile(

@@ -11,7 +11,7 @@ from repyolo.models.detector import Detector
 from repyolo.models.rewrites import fold_input
 from repyolo.utils.boxes import Rows, Suppression
 from repyolo.utils.images import Canvases
-from repyolo.utils.machine import native_half
+from repyolo.utils.system.machine import native_half
 
 MOST_CUDA_GRAPHS = 4
 

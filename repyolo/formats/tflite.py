@@ -9,7 +9,7 @@ import torch
 
 from repyolo.formats.base import Metadata
 from repyolo.formats.exported import Array, Export, ExportRuntime, Format, refuse_gpu
-from repyolo.utils.errors import need
+from repyolo.utils.system.errors import need
 
 METADATA_FILE = "repyolo.json"
 

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import torch
 
+from repyolo.compression.rounding import balanced
 from repyolo.formats.exported import Export, as_input
-from repyolo.utils.errors import need
-from repyolo.utils.rounding import balanced
+from repyolo.utils.system.errors import need
 
 quantizers = need("ai_edge_quantizer.quantizer", "tflite")
 calibrators = need("ai_edge_quantizer.calibrator", "tflite")

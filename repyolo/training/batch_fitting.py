@@ -7,8 +7,8 @@ from torch import Tensor
 
 from repyolo.models.detector import Detector
 from repyolo.options import TrainOptions
-from repyolo.utils.console import log
-from repyolo.utils.machine import free_memory, native_half
+from repyolo.utils.system.console import log
+from repyolo.utils.system.machine import free_memory, native_half
 
 USABLE_SHARE = 0.6  # the rest is for gradients of maps, the loss, workspaces and fragmentation
 BYTES_PER_PARAMETER = 20  # with its gradient, two moments and the average

@@ -10,7 +10,7 @@ import torch
 
 from repyolo.compression.pruning import prune
 from repyolo.formats.base import input_size
-from repyolo.models.checkpoint import restore
+from repyolo.models.checkpoints.native import restore
 from repyolo.models.detector import Detector
 from repyolo.options import TrainOptions
 from repyolo.training.batch_fitting import check_memory, fitting_batch_size, is_out_of_memory
@@ -20,18 +20,18 @@ from repyolo.training.ranks import Ranks, join_ranks, launch
 from repyolo.training.recipe import FEW_IMAGES, Recipe, choose_recipe, is_long_run, read_hyp
 from repyolo.training.record import Progress, RunFolder
 from repyolo.training.resuming import find_last, read_last, resumed_options
-from repyolo.training.stepper import Stepper
+from repyolo.training.step import Stepper
 from repyolo.training.trainer import Trainer
-from repyolo.utils.batches import BatchLoader, Planner, Renderer
-from repyolo.utils.console import log
 from repyolo.utils.datasets import Dataset, load_dataset
 from repyolo.utils.datasets.archives import download_dataset
+from repyolo.utils.datasets.batches import BatchLoader, Planner, Renderer
+from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.datasets.names import match_classes
 from repyolo.utils.drawing import Painter
-from repyolo.utils.errors import UserError
-from repyolo.utils.files import find_shipped, make_run_folder, remove_partials
-from repyolo.utils.image_store import ImageStore
-from repyolo.utils.machine import core_count, gpu_numbers
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import UserError
+from repyolo.utils.system.files import find_shipped, make_run_folder, remove_partials
+from repyolo.utils.system.machine import core_count, gpu_numbers
 from repyolo.weights import find_weights
 
 QAT_EPOCHS = 10
@@ -55,7 +55,7 @@ def run(options: TrainOptions) -> Path:
     if options.download and os.environ.get("LOCAL_RANK", "0") == "0":
         download_dataset(options.data)
     if options.check_data:
-        from repyolo.data_check import check_data
+        from repyolo.training.data_check import check_data
 
         return check_data(options)
     if options.evolve:

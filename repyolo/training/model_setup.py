@@ -4,16 +4,16 @@ import numpy as np
 import torch
 
 from repyolo.models.cfg import read_cfg
+from repyolo.models.checkpoints.imagenet import load_backbone
+from repyolo.models.checkpoints.transfer import transfer
 from repyolo.models.common import RepVGG
 from repyolo.models.detector import Detector
-from repyolo.models.imagenet import load_backbone
-from repyolo.models.transfer import transfer
 from repyolo.options import TrainOptions
 from repyolo.training.recipe import Recipe
 from repyolo.utils.anchors import fit_anchors, reachable_share
-from repyolo.utils.console import log
 from repyolo.utils.datasets.records import CROWD, Split
-from repyolo.utils.errors import UserError
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import UserError
 from repyolo.weights import load_model, read_imagenet_weights
 
 DEFAULT_CFG = "repyolo-n"

@@ -4,16 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
+from repyolo.evaluation.scoring import detect_split, in_order
 from repyolo.formats.pytorch import TorchRuntime
-from repyolo.scoring import detect_split, in_order
 from repyolo.training.trainer import Trainer
 from repyolo.utils import curves, plots
-from repyolo.utils.batches import Batch
 from repyolo.utils.boxes import Rows
-from repyolo.utils.console import log
+from repyolo.utils.datasets.batches import Batch
+from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.drawing import Painter, contact_sheet
-from repyolo.utils.image_store import ImageStore
 from repyolo.utils.images import write_image
+from repyolo.utils.system.console import log
 from repyolo.weights import load_model
 
 SAMPLES = 12

@@ -16,8 +16,8 @@ from torch import Tensor
 import repyolo
 from repyolo.options import TrainOptions, flag_name
 from repyolo.training.resuming import find_last
-from repyolo.utils.errors import JobFailed
-from repyolo.utils.machine import select_device
+from repyolo.utils.system.errors import JobFailed
+from repyolo.utils.system.machine import select_device
 
 Value = TypeVar("Value")
 

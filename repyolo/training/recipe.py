@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from repyolo.options import TrainOptions
-from repyolo.utils.augment import Augmentation
-from repyolo.utils.console import log
-from repyolo.utils.errors import UserError, reject_unknown_keys, suggest
-from repyolo.utils.files import find_shipped
+from repyolo.utils.datasets.augmentation import Augmentation
 from repyolo.utils.loss import LossSettings
-from repyolo.utils.yaml_files import read_yaml
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import UserError, reject_unknown_keys, suggest
+from repyolo.utils.system.files import find_shipped
+from repyolo.utils.system.yaml_files import read_yaml
 
 OPTIMIZERS = ("sgd", "adamw", "muon")
 COCO_SIZED = 50_000  # training images

@@ -10,11 +10,11 @@ from typing import Any
 
 import yaml
 
-from repyolo.models.checkpoint import save_checkpoint
+from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.models.detector import Detector
 from repyolo.options import TrainOptions
 from repyolo.training.recipe import Recipe
-from repyolo.utils.files import atomic_path, write_text
+from repyolo.utils.system.files import atomic_path, write_text
 
 Row = dict[str, Any]
 

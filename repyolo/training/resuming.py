@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from repyolo.models.checkpoint import Checkpoint, read_checkpoint
+from repyolo.models.checkpoints.native import Checkpoint, read_checkpoint
 from repyolo.options import TrainOptions, flag_name
-from repyolo.utils.errors import UserError
+from repyolo.utils.system.errors import UserError
 
 # What may differ on another day or machine without making it another run.
 MAY_CHANGE = {"epochs", "time", "patience", "data", "device", "workers", "cache_images", "amp", "compile", "sync_bn"}

@@ -12,10 +12,10 @@ import yaml
 
 from repyolo.options import TrainOptions
 from repyolo.training.trainer import Interrupted
-from repyolo.utils.console import log
-from repyolo.utils.errors import JobFailed, UserError, need
-from repyolo.utils.files import make_run_folder, write_text
-from repyolo.utils.yaml_files import read_yaml
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import JobFailed, UserError, need
+from repyolo.utils.system.files import make_run_folder, write_text
+from repyolo.utils.system.yaml_files import read_yaml
 
 FACTORS = {"lr0": 4, "lrf": 5, "weight_decay": 10, "warmup_epochs": 3, "box": 2, "obj": 3, "cls": 3}  # either way
 RANGES = {"hsv_h": 0.1, "hsv_s": 0.9, "hsv_v": 0.9, "translate": 0.4, "scale": 0.9, "mosaic": 1, "mixup": 0.5}  # from 0

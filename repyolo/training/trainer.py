@@ -16,19 +16,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from repyolo.compression.simulation import SimulatedRuntime
+from repyolo.evaluation.scoring import detect_split, in_order
 from repyolo.formats.pytorch import TorchRuntime
-from repyolo.models.checkpoint import save_checkpoint
-from repyolo.scoring import detect_split, in_order
+from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.training.optimizers import float_state, set_schedule
 from repyolo.training.record import Progress, Row, RunFolder
-from repyolo.training.stepper import Stepper
-from repyolo.utils.batches import Batch, BatchLoader, Plan, Planner
+from repyolo.training.step import Stepper
 from repyolo.utils.boxes import Rows
-from repyolo.utils.console import log, progress
-from repyolo.utils.errors import JobFailed, first_few
-from repyolo.utils.image_store import ImageStore
+from repyolo.utils.datasets.batches import Batch, BatchLoader, Plan, Planner
+from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.loss import LOSS_NAMES
 from repyolo.utils.metrics import Scorer, Scores
+from repyolo.utils.system.console import log, progress
+from repyolo.utils.system.errors import JobFailed, first_few
 
 MOST_SKIPS_IN_A_ROW = 25  # float16 loss scaling may skip 16 while it finds its level
 HEADING = (

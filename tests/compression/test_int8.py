@@ -11,10 +11,10 @@ import torch
 
 import repyolo
 from repyolo import load_model
+from repyolo.compression.rounding import balanced
 from repyolo.compression.simulation import most_sensitive_first
-from repyolo.models.checkpoint import save_checkpoint
-from repyolo.utils.agreement import probe_images
-from repyolo.utils.rounding import balanced
+from repyolo.formats.agreement import probe_images
+from repyolo.models.checkpoints.native import save_checkpoint
 from tests.helpers import ROOT, history, narrow_model
 
 NEEDS = {"onnx": "onnxruntime", "openvino": "nncf", "tflite": "litert_torch"}

@@ -7,7 +7,7 @@ import repyolo
 from repyolo import load_model
 from repyolo.compression.pruning import prune
 from repyolo.models.cfg import flatten, read_cfg
-from repyolo.models.checkpoint import save_checkpoint
+from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.models.common import BatchNorm
 from repyolo.models.detector import Detector
 from tests.helpers import history, randomise

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import repyolo
-from repyolo import UserError, validation
+from repyolo import UserError
+from repyolo.evaluation import job as validation
 from repyolo.shapes import NAMES
 from repyolo.utils.datasets import load_dataset, read_dataset
 from repyolo.utils.datasets.records import CROWD, DIFFICULT

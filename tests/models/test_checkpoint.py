@@ -6,7 +6,7 @@ import torch
 
 from repyolo import UserError, load_model, weights
 from repyolo.formats.pytorch import to_input
-from repyolo.models.checkpoint import save_checkpoint, serialize
+from repyolo.models.checkpoints.native import save_checkpoint, serialize
 from repyolo.models.fusion import STAGES
 from repyolo.utils.images import read_image
 from tests.helpers import SHARED, narrow_model, needs_shared

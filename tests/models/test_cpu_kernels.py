@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from repyolo import formats
+from repyolo.formats.agreement import FLOAT32_TOLERANCE, HALF_TOLERANCE, Difference, probe_images
 from repyolo.formats.pytorch import TorchRuntime, reference_output
-from repyolo.models.checkpoint import save_checkpoint
-from repyolo.utils import winograd
-from repyolo.utils.agreement import FLOAT32_TOLERANCE, HALF_TOLERANCE, Difference, probe_images
+from repyolo.models import winograd
+from repyolo.models.checkpoints.native import save_checkpoint
 from tests.helpers import narrow_model
 
 CPU = torch.device("cpu")

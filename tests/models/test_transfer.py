@@ -8,10 +8,10 @@ from safetensors.torch import save_file
 
 import repyolo
 from repyolo import UserError, load_model
+from repyolo.models.checkpoints.imagenet import backbone_tensors, load_backbone
+from repyolo.models.checkpoints.transfer import transfer
 from repyolo.models.common import RepVGG
 from repyolo.models.fusion import HEAD
-from repyolo.models.imagenet import backbone_tensors, load_backbone
-from repyolo.models.transfer import transfer
 from repyolo.options import TrainOptions
 from repyolo.training.model_setup import starting_model
 from tests.helpers import narrow_model, randomise

@@ -6,12 +6,12 @@ import zlib
 from pathlib import Path
 from urllib.parse import urlparse
 
-from repyolo.utils.console import log, progress
 from repyolo.utils.datasets.layout import YAML_SUFFIXES, read_description
 from repyolo.utils.datasets.paths import find
-from repyolo.utils.download import download, partial_path
-from repyolo.utils.errors import UserError
-from repyolo.utils.files import atomic_path, find_shipped
+from repyolo.utils.system.console import log, progress
+from repyolo.utils.system.download import download, partial_path
+from repyolo.utils.system.errors import UserError
+from repyolo.utils.system.files import atomic_path, find_shipped
 
 
 def download_dataset(name: str | Path) -> None:

@@ -17,8 +17,8 @@ import numpy as np
 from repyolo.utils.datasets.indexing import Part, index
 from repyolo.utils.datasets.labels import Source
 from repyolo.utils.datasets.records import Problem, Split, Texts
-from repyolo.utils.errors import UserError
-from repyolo.utils.files import cache_folder, write_bytes
+from repyolo.utils.system.errors import UserError
+from repyolo.utils.system.files import cache_folder, write_bytes
 
 VERSION = 1  # raise it when a reader's results change
 IMAGES_WORTH_CACHING = 1000

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from repyolo.utils.console import progress
 from repyolo.utils.datasets.labels import COLUMNS, MAX_BOXES_PER_IMAGE, MAX_CLASSES, Labels
 from repyolo.utils.datasets.records import BOX, Problem, Split, Texts
 from repyolo.utils.images import BadImage, probe
-from repyolo.utils.machine import core_count
+from repyolo.utils.system.console import progress
+from repyolo.utils.system.machine import core_count
 
 IMAGE, LINE, CLS, KIND, AREA = range(5)
 CORNER, EXTENT = slice(5, 7), slice(7, 9)

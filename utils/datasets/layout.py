@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from repyolo.utils.datasets import coco, darknet, voc, yolo
 from repyolo.utils.datasets.labels import Source
 from repyolo.utils.datasets.names import find_names_file, names_from_description, read_names_file
 from repyolo.utils.datasets.paths import child, find, listing, not_found, split_named_by, visible
-from repyolo.utils.errors import UserError, suggest
+from repyolo.utils.datasets.readers import coco, darknet, voc, yolo
 from repyolo.utils.images import is_image_name
-from repyolo.utils.yaml_files import read_yaml
+from repyolo.utils.system.errors import UserError, suggest
+from repyolo.utils.system.yaml_files import read_yaml
 
 # A new format is one module with `claim` and `read`, and one entry here. The first to claim a path reads it.
 FORMATS: list[Callable[[Path, Path], Source | None]] = [coco.claim, voc.claim, yolo.claim]

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from repyolo.utils.console import log
-from repyolo.utils.datasets import yolo
 from repyolo.utils.datasets.cache import read_source
 from repyolo.utils.datasets.indexing import Part
 from repyolo.utils.datasets.labels import Source
 from repyolo.utils.datasets.layout import Layout, find_layout
+from repyolo.utils.datasets.readers import yolo
 from repyolo.utils.datasets.records import Dataset, Problem, Split, Texts
-from repyolo.utils.errors import UserError, first_few
-from repyolo.utils.files import find_shipped
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import UserError, first_few
+from repyolo.utils.system.files import find_shipped
 
 VALIDATION_SHARE = 0.2
 MOST_VALIDATION_IMAGES = 5000

@@ -10,9 +10,9 @@ import numpy as np
 
 from repyolo.utils.datasets.labels import MAX_CLASSES
 from repyolo.utils.datasets.paths import child, find, not_found, read_lines, visible
+from repyolo.utils.datasets.readers.yolo import label_folder
 from repyolo.utils.datasets.records import Dataset
-from repyolo.utils.datasets.yolo import label_folder
-from repyolo.utils.errors import UserError, first_few
+from repyolo.utils.system.errors import UserError, first_few
 
 
 def read_names_file(path: Path) -> list[str]:

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from repyolo.utils.files import read_text
 from repyolo.utils.images import is_image_name
+from repyolo.utils.system.files import read_text
 
 MAX_LIST_BYTES = 2**30
 

@@ -1,0 +1,1 @@
+"""Weights on disk: our format, other programs' pickles, ImageNet classifiers, and transfer between models."""

@@ -1,0 +1,96 @@
+"""Checkpoints: tensors and plain data, which load with `weights_only=True`. docs/checkpoints.md gives the format."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repyolo.models.checkpoints import pickles
+from repyolo.models.common import BatchNorm, Conv, RepConv
+from repyolo.models.detector import Detector
+from repyolo.models.fusion import FOLDS, HEAD, STAGES, Rewrites
+from repyolo.utils.system.errors import UserError, first_few
+from repyolo.utils.system.files import write_bytes
+
+FORMAT = "repyolo"
+VERSION = 1
+
+Checkpoint = dict[str, Any]
+
+
+def describe(model: Detector) -> Checkpoint:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "cfg": model.cfg,
+        "names": model.names,
+        "anchors": model.head.anchors.tolist(),
+        "img_size": model.img_size,
+        "fused": [stage.name for stage in STAGES if not stage.pending(model)],
+        "rewrites": model.rewrites,
+        "bn_eps": {name: module.eps for name, module in model.named_modules() if isinstance(module, BatchNorm)},
+        "weights": {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()},
+    }
+
+
+def serialize(model: Detector, **extra: Any) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(describe(model) | extra, buffer)
+    return buffer.getbuffer()
+
+
+def save_checkpoint(model: Detector, path: str | Path, **extra: Any) -> None:
+    write_bytes(Path(path), serialize(model, **extra), durable=True)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Read one of our checkpoints, or one of YOLOv7's into the same form."""
+    content = pickles.load_inertly(path)
+    if pickles.holds_model(content):
+        return pickles.convert(content, path)
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise UserError(f"{path}: not a repyolo or YOLOv7 checkpoint. Bare tensors do not say which model they fit.")
+    if content.get("version") != VERSION:
+        raise UserError(f"{path}: format version {content.get('version')} is from a later repyolo. Upgrade to read it.")
+    return content
+
+
+def restore(checkpoint: Checkpoint, origin: object) -> Detector:
+    """The model as stored, fused or not, in float32 and eval mode."""
+    try:
+        with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away; leave the caller's stream be
+            model = Detector(checkpoint["cfg"], checkpoint["names"], checkpoint["img_size"], origin)
+        weights = checkpoint["weights"]
+        _take_stored_form(model, weights, checkpoint["rewrites"])
+        _check_fit(model, weights, origin)
+        model.load_state_dict(weights)
+        model.head.anchors.copy_(torch.tensor(checkpoint["anchors"]))
+        for name, module in model.named_modules():
+            if isinstance(module, BatchNorm):
+                module.eps = checkpoint["bn_eps"][name]
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise UserError(f"{origin}: the checkpoint is damaged ({type(error).__name__}: {error}).") from error
+    return model.eval()
+
+
+def _take_stored_form(model: Detector, weights: dict[str, Tensor], rewrites: list[str]) -> None:
+    """Fuse the layers that were stored fused. The tensors tell, so a model fused only in part loads too."""
+    if rewrites:  # these come last, and renumber the layers
+        for stage in (*FOLDS, Rewrites(tuple(rewrites))):
+            stage.apply(model)
+        return
+    if not model.head.fused and not any(".ia." in name for name in weights):
+        HEAD.apply(model)
+    for name, module in list(model.named_modules()):
+        is_fused_conv = isinstance(module, Conv) and f"{name}.bn.weight" not in weights
+        if isinstance(module, Conv | RepConv) and (is_fused_conv or f"{name}.rbr_reparam.weight" in weights):
+            module.fuse()
+
+
+def _check_fit(model: Detector, weights: dict[str, Tensor], origin: object) -> None:
+    expected = {(name, tensor.shape) for name, tensor in model.state_dict().items()}
+    misfits = sorted({name for name, _ in expected ^ {(name, tensor.shape) for name, tensor in weights.items()}})
+    if misfits:
+        raise UserError(f"{origin}: its tensors do not fit the model that it describes: {first_few(misfits, 3)}.")

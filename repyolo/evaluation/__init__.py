@@ -1,0 +1,1 @@
+"""val.py: scoring models on a split, timing them, and reporting both."""

@@ -1,0 +1,1 @@
+"""export.py: folding a checkpoint, writing each format, and proving what was written."""

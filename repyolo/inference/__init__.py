@@ -1,0 +1,1 @@
+"""Images and video in, boxes out: the Predictor and detect.py."""

@@ -1,0 +1,42 @@
+"""Test-time augmentation."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from repyolo.formats.base import Runtime
+from repyolo.utils.images import Canvases, Letterbox
+from repyolo.utils.system.errors import UserError
+
+VIEWS = ((1.0, False), (0.83, True), (0.67, False))  # scale and mirroring, as in YOLOv7
+
+
+class Augmented(Runtime):
+    """Runs another runtime on several views of each image, and pools the boxes before NMS."""
+
+    def __init__(self, inner: Runtime) -> None:
+        if not inner.metadata.any_size or inner.metadata.layout.startswith("nms"):
+            raise UserError("--augment needs a checkpoint, or an export made with --dynamic and without NMS.")
+        self.inner, self.metadata = inner, inner.metadata
+        self.device, self.precision = inner.device, inner.precision
+
+    def prepare(self, canvases: Canvases) -> Canvases:
+        return canvases
+
+    def forward(self, prepared: Canvases) -> Tensor:
+        height, width = prepared.shape[1:3]
+        pooled = []
+        for scale, mirrored in VIEWS:
+            view = self.letterbox((width, height), (round(width * scale), round(height * scale)))
+            canvases = np.stack([view.apply(canvas[:, ::-1].copy() if mirrored else canvas) for canvas in prepared])
+            pooled.append(_undo(self.inner(canvases), view, mirrored))
+        return torch.cat(pooled, 1)
+
+
+def _undo(decoded: Tensor, view: Letterbox, mirrored: bool) -> Tensor:
+    decoded = decoded.clone()
+    decoded[..., :2] -= decoded.new_tensor(view.corner)
+    decoded[..., :4] *= decoded.new_tensor(view.source * 2) / decoded.new_tensor(view.scaled * 2)
+    if mirrored:
+        decoded[..., 0] = view.source[0] - decoded[..., 0]
+    return decoded

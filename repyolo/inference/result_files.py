@@ -1,0 +1,72 @@
+"""Detections as YOLO text, JSON and CSV. JSON and CSV are streamed, so a long video takes no more memory."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from repyolo.utils.boxes import Rows
+from repyolo.utils.system.files import atomic_path, write_text
+
+Record = dict[str, Any]
+Sink = Callable[[Record], object]
+
+
+def write_yolo_text(path: Path, rows: Rows, size: tuple[int, int], with_confidence: bool) -> None:
+    if len(rows):
+        near, far = rows[:, :2] / size, rows[:, 2:4] / size
+        columns = np.column_stack([rows[:, 5], (near + far) / 2, far - near, rows[:, 4]])[
+            :, : 6 if with_confidence else 5
+        ]
+        write_text(path, "".join(" ".join(f"{value:g}" for value in row) + "\n" for row in columns.tolist()))
+
+
+def records(source: str, frame: int, rows: Rows, names: list[str]) -> Iterator[Record]:
+    for *corners, confidence, cls in rows.tolist():
+        yield {
+            "source": source,
+            "frame": frame,
+            "xyxy": [round(value, 2) for value in corners],
+            "confidence": round(confidence, 5),
+            "class_id": int(cls),
+            "class_name": names[int(cls)],
+        }
+
+
+@contextmanager
+def json_sink(path: Path) -> Iterator[Sink]:
+    with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        separator = "\n"
+
+        def write(record: Record) -> None:
+            nonlocal separator
+            file.write(separator + json.dumps(record, ensure_ascii=False))
+            separator = ",\n"
+
+        file.write("[")
+        yield write
+        file.write("\n]\n")
+
+
+def as_text(cell: str) -> str:
+    """Keep a spreadsheet from taking a name for a formula, a number or a date."""
+    return "'" + cell if re.match(r"\s*[=+\-@]|[\t\r]|\d[\d.,/:eE+% -]*$", cell) else cell
+
+
+@contextmanager
+def csv_sink(path: Path) -> Iterator[Sink]:
+    # The byte-order mark is how Excel knows that this is UTF-8.
+    with (
+        atomic_path(path) as scratch,
+        scratch.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+    ):
+        table = csv.writer(file)
+        table.writerow(["source", "frame", "x1", "y1", "x2", "y2", "confidence", "class_id", "class_name"])
+        yield lambda r: table.writerow(
+            [as_text(r["source"]), r["frame"], *r["xyxy"], r["confidence"], r["class_id"], as_text(r["class_name"])]
+        )

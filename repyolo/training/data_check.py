@@ -1,0 +1,97 @@
+"""`train.py --check-data`: what a dataset holds, and all that is wrong with it."""
+
+import hashlib
+import os
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from repyolo.options import TrainOptions
+from repyolo.utils.datasets import Dataset, Split, read_dataset
+from repyolo.utils.datasets.image_store import ImageStore
+from repyolo.utils.datasets.loading import report
+from repyolo.utils.datasets.records import CROWD, DIFFICULT, Problem
+from repyolo.utils.drawing import Painter, contact_sheet
+from repyolo.utils.images import write_image
+from repyolo.utils.plots import draw_box_sizes
+from repyolo.utils.system.console import log, table
+from repyolo.utils.system.files import make_run_folder, write_json
+
+SAMPLES, SAMPLE_SIZE = 16, 480
+
+
+def check_data(options: TrainOptions) -> Path:
+    dataset = read_dataset(options.data)
+    dataset = dataset.as_one_class() if options.single_cls else dataset
+    shared = shared_images(dataset.splits["train"], dataset.splits["val"])
+    leaks = [
+        Problem(False, val, f"this validation image is also in the training split, as {train}") for train, val in shared
+    ]
+    dataset = replace(dataset, problems=dataset.problems + leaks)
+
+    folder = make_run_folder(options.project, options.name, options.exist_ok)
+    splits = {name: _counts(split, dataset.names) for name, split in dataset.splits.items()}
+    left_out = Counter(problem.left_out for problem in dataset.problems)
+    summary = {
+        "names": dataset.names,
+        "splits": splits,
+        "left_out": {"images": left_out["image"], "boxes": left_out["box"]},
+        "in_train_and_val": shared,
+        "problems": [problem._asdict() for problem in dataset.problems],
+    }
+    write_json(folder / "dataset.json", summary)
+    _draw(dataset, folder)
+    log.info(f"{_table(splits, dataset.names)}\n\nProblems: {len(dataset.problems):,}. The report is in {folder}")
+    report(dataset.problems, limit=None)
+    return folder
+
+
+def shared_images(train: Split, val: Split) -> list[tuple[str, str]]:
+    """Pairs of files with the same bytes. Only files whose length occurs in both splits are read."""
+    lengths = [{file: os.path.getsize(file) for file in split.files} for split in (train, val)]
+    common = set(lengths[0].values()) & set(lengths[1].values())
+    train_digests, val_digests = (
+        [(hashlib.sha256(Path(file).read_bytes()).digest(), file) for file, length in files.items() if length in common]
+        for files in lengths
+    )
+    in_train = dict(train_digests)
+    return [(in_train[digest], file) for digest, file in val_digests if digest in in_train]
+
+
+def _counts(split: Split, names: list[str]) -> dict[str, Any]:
+    classes = split.boxes["cls"]
+    boxes = np.bincount(classes, minlength=len(names))
+    images = np.bincount(np.unique(split.image_of_box * len(names) + classes) % len(names), minlength=len(names))
+    return {
+        "images": len(split),
+        "boxes": len(split.boxes),
+        "background_images": int((split.counts == 0).sum()),
+        "crowd_boxes": int((split.boxes["kind"] == CROWD).sum()),
+        "difficult_boxes": int((split.boxes["kind"] == DIFFICULT).sum()),
+        "classes": [{"name": name, "images": int(images[i]), "boxes": int(boxes[i])} for i, name in enumerate(names)],
+    }
+
+
+def _table(splits: dict[str, dict[str, Any]], names: list[str]) -> str:
+    def line(title: str, entries: list[dict[str, Any]]) -> list[str]:
+        return [title, *(f"{entry[key]:,}" for entry in entries for key in ("images", "boxes"))]
+
+    heading = ["class", *(f"{split} {key}" for split in splits for key in ("images", "boxes"))]
+    classes = [line(name, [split["classes"][index] for split in splits.values()]) for index, name in enumerate(names)]
+    background = line("(background)", [{"images": split["background_images"], "boxes": 0} for split in splits.values()])
+    return table([heading, line("(all)", list(splits.values())), *classes, background])
+
+
+def _draw(dataset: Dataset, folder: Path) -> None:
+    split, painter = dataset.splits["train"], Painter(dataset.names)
+    if not len(split.boxes):
+        return
+    store = ImageStore(split, (SAMPLE_SIZE, SAMPLE_SIZE))
+    if samples := [painter.with_objects(pixels, store.objects(index)) for index, pixels in store.samples(SAMPLES)]:
+        write_image(folder / "samples.jpg", contact_sheet(samples))
+    fractions = split.boxes["xywh"][:, 2:] / split.sizes.max(1)[split.image_of_box, None]
+    counts = np.bincount(split.boxes["cls"], minlength=len(dataset.names)).astype(float)
+    draw_box_sizes(fractions, counts, painter, folder / "box_sizes.png")

@@ -1,0 +1,119 @@
+"""One step of training: forward, loss, backward and update, or nothing at all if a number is not finite."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from repyolo.compression.distillation import Teacher
+from repyolo.compression.simulation import simulate_int8
+from repyolo.formats.pytorch import to_input
+from repyolo.models import cpu_kernels
+from repyolo.models.detector import Detector
+from repyolo.models.repopt import RepOptConv, rescaled_step
+from repyolo.options import TrainOptions
+from repyolo.training.model_setup import freeze
+from repyolo.training.optimizers import MovingAverage, make_optimizers
+from repyolo.training.ranks import Ranks
+from repyolo.training.recipe import Recipe
+from repyolo.utils.datasets.batches import Batch
+from repyolo.utils.loss import DetectionLoss
+from repyolo.utils.system.errors import UserError
+from repyolo.utils.system.machine import native_half
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:  # a fused model has no statistics
+        torch._foreach_copy_(targets, sources)
+
+
+class Stepper:
+    def __init__(self, model: Detector, recipe: Recipe, options: TrainOptions, ranks: Ranks) -> None:
+        assert options.batch_size
+        self.ranks, device = ranks, ranks.device
+        self.accumulate = max(round(recipe.nominal_batch / options.batch_size), 1)
+        self.half = native_half(device) if options.amp and not options.qat else None  # bfloat16 is as coarse as INT8
+        if options.sync_bn and ranks.count > 1:
+            if device.type != "cuda":
+                raise UserError("--sync-bn: PyTorch can share BatchNorm statistics only between GPUs.")
+            model = cast(Detector, nn.SyncBatchNorm.convert_sync_batchnorm(model))
+        self.model: Detector = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        freeze(model, options.freeze)
+        self.average = MovingAverage(model, recipe.ema_decay)
+        if options.qat:
+            simulate_int8(model, options.qat)
+        elif not (self.half or options.compile) and cpu_kernels.available(device, torch.float32):
+            cpu_kernels.speed_up_training(model)
+
+        self._parallel = DistributedDataParallel(model, gradient_as_bucket_view=True) if ranks.count > 1 else None
+        self._network: Any = model if self._parallel is None else self._parallel
+        if options.compile:
+            self._network = torch.compile(self._network)
+        self.loss = DetectionLoss(recipe, model.head.anchors, model.head.strides, len(model.names), model.img_size)
+        self._teacher = Teacher(options.teacher, model, device, self.half is not None) if options.teacher else None
+        self._distill = recipe.distill
+        self._rescaled = [block for block in model.modules() if isinstance(block, RepOptConv)]
+        self.optimizers = make_optimizers(model, recipe, self.accumulate * options.batch_size)
+        self.scaler = torch.GradScaler(device.type, enabled=self.half == torch.float16)
+        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._statistics = [buffer for name, buffer in model.named_buffers() if "running_" in name]
+        self._statistics_before = [buffer.clone() for buffer in self._statistics]
+
+    def __call__(self, batches: Iterable[Batch], count: int) -> Tensor | None:
+        """Learn from `count` batches. Returns their mean losses, or None if the step had to be skipped."""
+        _copy(self._statistics_before, self._statistics)
+        losses = torch.zeros(3, device=self.ranks.device)
+        for position, batch in enumerate(batches, 1):
+            defers = (
+                self._parallel.no_sync if self._parallel is not None and position < count else contextlib.nullcontext
+            )
+            with defers():
+                losses += self._backward(batch) / count
+
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
+        health = torch.stack(torch._foreach_norm(gradients + self._statistics)).sum()
+        *means, health_of_all = self.ranks.mean(torch.cat([losses, (health + losses.sum())[None]])).cpu()
+        if healthy := bool(health_of_all.isfinite()):
+            with rescaled_step(self._rescaled):
+                for optimizer in self.optimizers:
+                    self.scaler.step(optimizer)
+            self.average.update()
+        else:
+            _copy(self._statistics, self._statistics_before)
+        self.scaler.update()
+        for parameter in self._trained:
+            parameter.grad = None
+        return torch.stack(means) if healthy else None
+
+    def _backward(self, batch: Batch) -> Tensor:
+        device = self.ranks.device
+        with torch.autocast(device.type, self.half, enabled=self.half is not None):
+            logits = self._network(to_input(batch.pixels, device))
+        losses = self.loss(logits, batch.targets.to(device, non_blocking=True))
+        if self._teacher:
+            losses = losses + self._distill * self.loss.imitation(logits, self._teacher(batch.pixels))
+        # YOLOv7's learning rates are for a loss summed over images, and DDP averages over ranks.
+        self.scaler.scale(losses.sum() * (len(batch.pixels) * self.ranks.count)).backward()
+        return losses.detach()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "weights": self.model.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "scaler": self.scaler.state_dict(),
+            "updates": self.average.updates,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """The model that this was built from is the average, and is kept as that."""
+        self.model.load_state_dict(state["weights"])
+        for optimizer, stored in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(stored)
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        self.average.updates = state["updates"]

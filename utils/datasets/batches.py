@@ -1,0 +1,132 @@
+"""Training batches. Each follows from the seed and its position alone, whatever the workers, ranks or restarts."""
+
+import copy
+import math
+import os
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from repyolo.utils.datasets.augmentation import Augmentation, Augmenter, Sample
+from repyolo.utils.datasets.image_store import ImageStore
+from repyolo.utils.datasets.records import BOX, Texts
+from repyolo.utils.images import PADDING_GREY
+
+
+class Plan(NamedTuple):
+    images: list[int]
+    seeds: list[int]
+    canvas: tuple[int, int]
+    zoom: float
+    mosaic: bool
+
+
+class Batch(NamedTuple):
+    pixels: Tensor  # B x H x W x 3, uint8
+    targets: Tensor  # T x 6: position in the batch, class, corners in pixels
+
+
+@dataclass(frozen=True)
+class Planner:
+    store: ImageStore
+    batch_size: int  # over all ranks
+    stride: int
+    seed: int
+    rect: bool = False
+    multi_scale: bool = False
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.store.split) / self.batch_size)
+
+    def epoch(
+        self, number: int, mosaic: bool, weights: NDArray[np.float64] | None, rank: int, ranks: int
+    ) -> list[Plan]:
+        """One rank's share of each batch. The last batch is filled up with repeats, so that all are one size."""
+        random, sizes = np.random.default_rng([self.seed, number]), self.store.sizes
+        count = len(sizes)
+        order = random.permutation(count) if weights is None else random.choice(count, count, p=weights / weights.sum())
+        order = np.resize(order, len(self) * self.batch_size)
+        if self.rect:
+            order = order[np.argsort(sizes[order, 0] / sizes[order, 1], kind="stable")]
+
+        plans = []
+        for images in random.permutation(order.reshape(len(self), -1)):
+            zoom = random.uniform(0.5, 1.5) if self.multi_scale else 1.0
+            cells = np.ceil(zoom * (sizes[images].max(0) if self.rect else np.array(self.store.limit)) / self.stride)
+            width, height = (cells.clip(2).astype(int) * self.stride).tolist()
+            seeds = random.integers(2**63, size=len(images))[rank::ranks].tolist()
+            plans.append(Plan(images[rank::ranks].tolist(), seeds, (width, height), zoom, mosaic and not self.rect))
+        return plans
+
+
+class Renderer(Dataset[Batch]):
+    def __init__(self, store: ImageStore, augmentation: Augmentation) -> None:
+        self.store, self.augmentation = store, augmentation
+        self._shared: list[Tensor] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For workers that are spawned, not forked. Each would get a copy of an array, but they share a tensor."""
+        split, store = self.store.split, copy.copy(self.store)
+        self._shared = self._shared or [
+            torch.tensor(array.view(np.uint8)) for array in (split.files.packed, split.boxes)
+        ]
+        store.split = replace(split, files=Texts.of([]), image_ids=Texts.of([]), boxes=split.boxes[:0])
+        return vars(self) | {"store": store}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        files, boxes = (tensor.numpy() for tensor in self._shared)
+        self.store.split = replace(self.store.split, files=Texts(files), boxes=boxes.view(BOX))
+
+    def __getitem__(self, plan: Plan) -> Batch:
+        pixels, targets = np.empty((len(plan.images), *plan.canvas[::-1], 3), np.uint8), []
+        for position, (index, seed) in enumerate(zip(plan.images, plan.seeds, strict=True)):
+            random, count = np.random.default_rng(seed), len(self.store.split)
+            augment = Augmenter(self.augmentation, self._load, count, random, plan.canvas, plan.zoom, plan.mosaic)
+            pixels[position], objects = augment(index)
+            targets.append(np.column_stack([np.full(len(objects), position), objects]))
+        return Batch(torch.from_numpy(pixels), torch.from_numpy(np.concatenate(targets)).float())
+
+    def _load(self, index: int) -> Sample:
+        pixels = self.store[index]
+        if pixels is None:
+            return np.full((8, 8, 3), PADDING_GREY, np.uint8), np.empty((0, 5))
+        return pixels, self.store.objects(index)
+
+
+class BatchLoader:
+    """Renders plans, on workers that last for the whole run."""
+
+    def __init__(self, renderer: Renderer, workers: int, pinned: bool) -> None:
+        self.renderer = renderer
+        self._plans: list[Plan] = []
+        self._loader = DataLoader(
+            renderer,
+            batch_size=None,
+            sampler=self._plans,
+            num_workers=workers,
+            pin_memory=pinned,
+            persistent_workers=workers > 0,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),
+        )
+
+    def __call__(self, plans: list[Plan]) -> Iterator[Batch]:
+        self._plans[:] = plans
+        return iter(self._loader)
+
+
+def _start_worker(_: int) -> None:
+    cv2.setNumThreads(0)
+    # Ctrl-C and a scheduler's SIGTERM are for the trainer, which still needs its workers to finish the step.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()

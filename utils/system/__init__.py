@@ -1,0 +1,1 @@
+"""Plumbing: files, YAML, downloads, the console, errors, devices, threads and timing."""

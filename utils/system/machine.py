@@ -1,0 +1,76 @@
+"""What this computer has: cores, memory, devices and native number formats."""
+
+import ctypes
+import os
+import platform
+from typing import TYPE_CHECKING
+
+import psutil
+
+from repyolo.utils.system.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_memory() -> int:
+    return int(psutil.virtual_memory().available)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each large tensor back to the kernel, which must then zero it again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 2**30)
+        mallopt(trim_threshold, 2**31 - 1)
+
+
+def gpu_numbers(text: str) -> list[int]:
+    """`0,1` or `cuda:0` as numbers; empty for any other device."""
+    parts = text.lower().replace("cuda:", "").replace("cuda", "0").replace(" ", "").split(",")
+    return [int(part) for part in parts] if all(part.isdigit() for part in parts) else []
+
+
+def select_device(text: str = "", local_rank: int = 0) -> "torch.device":
+    """`cpu`, `mps`, or CUDA numbers, of which each rank takes one. Empty means CUDA where there is one."""
+    import torch
+
+    if text.lower() == "cpu" or not (text or torch.cuda.is_available()):
+        return torch.device("cpu")
+    if text.lower() == "mps":
+        if not torch.backends.mps.is_available():
+            raise UserError("--device mps: this computer or this build of torch has no Apple GPU. Use --device cpu.")
+        return torch.device("mps")
+    count = torch.cuda.device_count()
+    numbers = gpu_numbers(text) if text else list(range(count))
+    if not numbers:
+        raise UserError(f"--device {text}: expected cpu, mps, or GPU numbers such as 0 or 0,1.")
+    if max(numbers) >= count or local_rank >= len(numbers):
+        raise UserError(f"--device {text}: torch sees {count} CUDA devices. Use --device cpu or a lower number.")
+    torch.cuda.set_device(numbers[local_rank])
+    return torch.device("cuda", numbers[local_rank])
+
+
+def native_half(device: "torch.device") -> "torch.dtype | None":
+    """The 16-bit type that the device computes in hardware, if any. Emulated, it is slower than float32."""
+    import torch
+
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        is_gtx_16 = "GTX 16" in torch.cuda.get_device_name(device)  # reports 7.5 but has no tensor cores
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 and not is_gtx_16 else None
+    if device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return None
+
+
+def synchronize(device: "torch.device") -> None:
+    import torch
+
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device if device.type == "cuda" else None)
