@@ -12,13 +12,10 @@ demo: .venv/installed $(DEMO)/shapes/data.yaml
 test: .venv/installed-dev
 	$(BIN)/python -m pytest
 
-# mypy needs the installed layout, in which models/ and utils/ lie inside repyolo/.
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed
-	cp -r repyolo benchmarks *.py build/typed && cp -r models utils build/typed/repyolo
-	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache .
+	$(BIN)/mypy
 
 $(DEMO)/shapes/data.yaml: | .venv/installed
 	rm -rf $(DEMO)/shapes

@@ -1,12 +1,10 @@
 """Train a YOLOv7-style detector, fold it into its deployment form, and measure what that bought."""
 
 import importlib
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-# Installed, models/, utils/, cfg/ and data/ lie inside this package. In a clone they lie beside it.
-if not (Path(__file__).parent / "models").is_dir():
-    __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
     from repyolo.api import detect, export, train, validate
@@ -29,3 +27,16 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'repyolo' has no attribute {name!r}")
     return getattr(importlib.import_module(f"repyolo.{_HOMES.get(name, 'api')}"), name)
+
+
+class _FoldersBeside:
+    """In a clone, models/ and utils/ lie beside this package, which links to them. Git on Windows makes no links."""
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name not in ("repyolo.models", "repyolo.utils"):
+            return None
+        return PathFinder.find_spec(name, [str(Path(__file__).parent.parent)])
+
+
+if not (Path(__file__).parent / "models").is_dir():
+    sys.meta_path.append(_FoldersBeside())
