@@ -13,7 +13,7 @@ from benchmarks import networks
 from benchmarks.harness import base_parser, existing, in_process, scratch_copy
 from repyolo.compression.int8 import calibration_images
 from repyolo.formats import get_format, open_runtime
-from repyolo.formats.exported import Export
+from repyolo.formats.writers.base import Export
 from repyolo.options import ExportOptions
 from repyolo.utils.datasets import load_dataset
 from repyolo.utils.images import Canvases

@@ -46,7 +46,7 @@ def stock_onnx_runtime(path: str, canvases: Canvases) -> Network:
 
 
 def stock_openvino(path: str, canvases: Canvases, int8: bool) -> Network:
-    core, nncf = importlib.import_module("repyolo.formats.openvino").CORE, importlib.import_module("nncf")
+    core, nncf = importlib.import_module("repyolo.formats.writers.openvino").CORE, importlib.import_module("nncf")
     model = core.read_model(path)
     if int8:
         model = nncf.quantize(model, nncf.Dataset(canvases[:32], lambda canvas: _as_float(canvas).numpy()))

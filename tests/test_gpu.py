@@ -6,7 +6,7 @@ import torch
 import repyolo
 from repyolo import Predictor, load_model
 from repyolo.formats.agreement import HALF_TOLERANCE, Difference, probe_images
-from repyolo.formats.pytorch import TorchRuntime, reference_output
+from repyolo.formats.runtimes.pytorch import TorchRuntime, reference_output
 from repyolo.training import step as stepper
 from tests.helpers import assert_same_boxes, history, narrow_cfg
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from repyolo.formats.pytorch import TorchRuntime, fastest_precision
+from repyolo.formats.runtimes.pytorch import TorchRuntime, fastest_precision
 from repyolo.models.detector import Detector
 from repyolo.utils.anchors import misfit
 from repyolo.utils.images import PADDING_GREY

@@ -8,8 +8,8 @@ import numpy as np
 
 from repyolo.compression.simulation import most_sensitive_first
 from repyolo.evaluation.scoring import detect_split, in_order
-from repyolo.formats.base import Runtime
-from repyolo.formats.exported import Export
+from repyolo.formats.runtimes.base import Runtime
+from repyolo.formats.writers.base import Export
 from repyolo.models.detector import Detector
 from repyolo.utils.datasets import Split, load_dataset
 from repyolo.utils.datasets.image_store import ImageStore

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from repyolo.compression.rounding import balanced
-from repyolo.formats.base import Metadata, Runtime
-from repyolo.formats.pytorch import to_input
+from repyolo.formats.runtimes.base import Metadata, Runtime
+from repyolo.formats.runtimes.pytorch import to_input
 from repyolo.models.common import replace_convs
 from repyolo.models.detector import Detector
 from repyolo.utils.images import Canvases

@@ -14,8 +14,8 @@ import torch
 from repyolo.evaluation import comparison_table
 from repyolo.evaluation.scoring import detect_split, in_order
 from repyolo.formats import format_of, open_runtime
-from repyolo.formats.base import Runtime
-from repyolo.formats.pytorch import TorchRuntime
+from repyolo.formats.runtimes.base import Runtime
+from repyolo.formats.runtimes.pytorch import TorchRuntime
 from repyolo.inference.multi_view import Augmented
 from repyolo.inference.result_files import write_yolo_text
 from repyolo.models.checkpoints.native import serialize

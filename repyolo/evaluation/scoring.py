@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from repyolo.formats.base import Runtime
+from repyolo.formats.runtimes.base import Runtime
 from repyolo.utils.boxes import Rows, Suppression
 from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.images import PADDING_GREY, Canvases, batches_by_canvas

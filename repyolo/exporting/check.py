@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from repyolo.formats.agreement import FLOAT32_TOLERANCE, HALF_TOLERANCE, Difference, probe_images
-from repyolo.formats.base import Metadata
-from repyolo.formats.exported import ExportRuntime, Format
-from repyolo.formats.pytorch import reference_output
+from repyolo.formats.runtimes.base import Metadata
+from repyolo.formats.runtimes.pytorch import reference_output
+from repyolo.formats.writers.base import ExportRuntime, Format
 from repyolo.models.detector import Detector
 from repyolo.utils.system.errors import JobFailed
 
@@ -64,7 +64,7 @@ def _without_threshold(path: Path, folder: Path) -> Path:
     """A copy that keeps every box: a probe image has no objects, and an empty result would prove nothing."""
     import onnx
 
-    from repyolo.formats.onnx_edits import THRESHOLD_NAME
+    from repyolo.formats.writers.onnx_edits import THRESHOLD_NAME
 
     model = onnx.load(path)
     next(tensor for tensor in model.graph.initializer if tensor.name == THRESHOLD_NAME).raw_data = bytes(4)

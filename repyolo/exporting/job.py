@@ -14,9 +14,9 @@ from repyolo.compression.int8 import Quantisation
 from repyolo.exporting.check import check_export
 from repyolo.formats import format_of, get_format
 from repyolo.formats.agreement import FLOAT32_TOLERANCE, Difference, probe_images
-from repyolo.formats.base import Runtime, input_size
-from repyolo.formats.exported import Export, Format
-from repyolo.formats.pytorch import reference_output
+from repyolo.formats.runtimes.base import Runtime, input_size
+from repyolo.formats.runtimes.pytorch import reference_output
+from repyolo.formats.writers.base import Export, Format
 from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.models.detector import Detector
 from repyolo.models.fusion import STAGES

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import cast
 
 from repyolo.formats.agreement import HALF_TOLERANCE, Difference, probe_images
-from repyolo.formats.base import Runtime
-from repyolo.formats.exported import Format
-from repyolo.formats.pytorch import TorchRuntime, fastest_precision
+from repyolo.formats.runtimes.base import Runtime
+from repyolo.formats.runtimes.pytorch import TorchRuntime, fastest_precision
+from repyolo.formats.writers.base import Format
 from repyolo.options import EXPORT_NAMES
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError
@@ -26,7 +26,7 @@ SELF_CHECK_TOLERANCE = Difference(HALF_TOLERANCE.pixels, score=0.08)
 
 
 def get_format(name: str) -> Format:
-    return cast(Format, importlib.import_module(f"repyolo.formats.{name}").FORMAT)
+    return cast(Format, importlib.import_module(f"repyolo.formats.writers.{name}").FORMAT)
 
 
 def format_of(path: Path) -> str | None:

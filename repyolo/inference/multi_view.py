@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from repyolo.formats.base import Runtime
+from repyolo.formats.runtimes.base import Runtime
 from repyolo.utils.images import Canvases, Letterbox
 from repyolo.utils.system.errors import UserError
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from repyolo.compression.pruning import prune
-from repyolo.formats.base import input_size
+from repyolo.formats.runtimes.base import input_size
 from repyolo.models.checkpoints.native import restore
 from repyolo.models.detector import Detector
 from repyolo.options import TrainOptions

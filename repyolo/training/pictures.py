@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from repyolo.evaluation.scoring import detect_split, in_order
-from repyolo.formats.pytorch import TorchRuntime
+from repyolo.formats.runtimes.pytorch import TorchRuntime
 from repyolo.training.trainer import Trainer
 from repyolo.utils import curves, plots
 from repyolo.utils.boxes import Rows

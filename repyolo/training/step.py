@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from repyolo.compression.distillation import Teacher
 from repyolo.compression.simulation import simulate_int8
-from repyolo.formats.pytorch import to_input
+from repyolo.formats.runtimes.pytorch import to_input
 from repyolo.models import cpu_kernels
 from repyolo.models.detector import Detector
 from repyolo.models.repopt import RepOptConv, rescaled_step

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from repyolo.compression.simulation import SimulatedRuntime
 from repyolo.evaluation.scoring import detect_split, in_order
-from repyolo.formats.pytorch import TorchRuntime
+from repyolo.formats.runtimes.pytorch import TorchRuntime
 from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.training.optimizers import float_state, set_schedule
 from repyolo.training.record import Progress, Row, RunFolder

@@ -4,7 +4,7 @@ import torch
 import repyolo
 from repyolo.compression.distillation import Teacher
 from repyolo.formats.agreement import probe_images
-from repyolo.formats.pytorch import to_input
+from repyolo.formats.runtimes.pytorch import to_input
 from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.utils.loss import DetectionLoss, LossSettings
 from tests.helpers import history, narrow_model

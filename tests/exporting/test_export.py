@@ -149,7 +149,7 @@ def test_a_corrupted_export_is_refused_and_the_old_one_kept(best, monkeypatch, o
         kernel.raw_data = np.frombuffer(kernel.raw_data, np.float32)[::-1].tobytes()
         onnx.save(model, path)
 
-    monkeypatch.setattr("repyolo.formats.onnx.FORMAT", replace(kind, write=corrupting))
+    monkeypatch.setattr("repyolo.formats.writers.onnx.FORMAT", replace(kind, write=corrupting))
     best.with_suffix(".onnx").write_text("earlier")
     with pytest.raises(UserError, match=r"onnx export failed.*differs by"):
         repyolo.export(weights=best, opset=17, **options)
@@ -175,7 +175,7 @@ def test_mistakes(best, refusal, monkeypatch, shapes):
     assert "--topk-all has no effect without --end2end" in refusal(*export, "--topk-all", "5")
     assert "Did you mean 'openvino'" in refusal(*export, "--format", "openvin")
     monkeypatch.setitem(sys.modules, "tensorrt", None)
-    monkeypatch.delitem(sys.modules, "repyolo.formats.engine", raising=False)
+    monkeypatch.delitem(sys.modules, "repyolo.formats.writers.engine", raising=False)
     assert 'pip install ".[engine]"' in refusal(*export, "--format", "engine")
 
     (path,) = repyolo.export(weights=best, **OLD)
@@ -215,7 +215,7 @@ class Watch:
         if name in ("onnxruntime", "openvino"):
             print(name, os.environ.get("ORT_DISABLE_TELEMETRY"), os.environ.get("OPENVINO_TELEMETRY_OPTOUT"))
 sys.meta_path.insert(0, Watch())
-import repyolo.formats.onnx, repyolo.formats.openvino
+import repyolo.formats.writers.onnx, repyolo.formats.writers.openvino
 """
     environment = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name}
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=environment, text=True)

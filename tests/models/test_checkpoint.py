@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from repyolo import UserError, load_model, weights
-from repyolo.formats.pytorch import to_input
+from repyolo.formats.runtimes.pytorch import to_input
 from repyolo.models.checkpoints.native import save_checkpoint, serialize
 from repyolo.models.fusion import STAGES
 from repyolo.utils.images import read_image

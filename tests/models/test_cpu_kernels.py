@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from repyolo import formats
 from repyolo.formats.agreement import FLOAT32_TOLERANCE, HALF_TOLERANCE, Difference, probe_images
-from repyolo.formats.pytorch import TorchRuntime, reference_output
+from repyolo.formats.runtimes.pytorch import TorchRuntime, reference_output
 from repyolo.models import winograd
 from repyolo.models.checkpoints.native import save_checkpoint
 from tests.helpers import narrow_model
@@ -42,7 +42,7 @@ def test_runtime_matches_plain_pytorch_as_shapes_change(name, width, fused, monk
 
 
 def test_half_precision_is_used_only_if_the_model_survives_it(monkeypatch, said):
-    monkeypatch.setattr("repyolo.formats.pytorch.native_half", lambda _: torch.bfloat16)
+    monkeypatch.setattr("repyolo.formats.runtimes.pytorch.native_half", lambda _: torch.bfloat16)
     model, images = narrow_model("repyolo-n").fuse(), probe_images(64, 64)
     save_checkpoint(model, "m.pt")
     runtime = formats.open_runtime("m.pt", "cpu")

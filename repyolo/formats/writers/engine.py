@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from repyolo.formats.base import Metadata
-from repyolo.formats.exported import Array, Export, ExportRuntime, Format
+from repyolo.formats.runtimes.base import Metadata
+from repyolo.formats.writers.base import Array, Export, ExportRuntime, Format
 from repyolo.utils.system.errors import UserError, need
 from repyolo.utils.system.machine import select_device
 
@@ -25,7 +25,7 @@ def _select_gpu(name: str) -> torch.device:
 
 
 def write(export: Export, path: Path) -> None:
-    from repyolo.formats import onnx
+    from repyolo.formats.writers import onnx
 
     _select_gpu(export.options.device)
     builder = tensorrt.Builder(_LOGGER)

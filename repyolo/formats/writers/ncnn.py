@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from repyolo.formats import torchscript
-from repyolo.formats.base import Metadata
-from repyolo.formats.exported import Array, Export, ExportRuntime, Format, refuse_gpu
+from repyolo.formats.runtimes.base import Metadata
+from repyolo.formats.writers import torchscript
+from repyolo.formats.writers.base import Array, Export, ExportRuntime, Format, refuse_gpu
 from repyolo.utils.system.errors import need
 
 ncnn = need("ncnn", "ncnn")

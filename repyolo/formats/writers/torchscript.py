@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch.jit import _serialization, _trace  # torch 2.16 has taken their functions out of `torch.jit`
 
-from repyolo.formats.base import Metadata
-from repyolo.formats.exported import Export, Format, ModuleRuntime, refuse_gpu
+from repyolo.formats.runtimes.base import Metadata
+from repyolo.formats.writers.base import Export, Format, ModuleRuntime, refuse_gpu
 
 METADATA_FILE = "repyolo.json"
 

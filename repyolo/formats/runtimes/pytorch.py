@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from repyolo.formats.base import Metadata, Runtime
+from repyolo.formats.runtimes.base import Metadata, Runtime
 from repyolo.models import cpu_kernels
 from repyolo.models.detector import Detector
 from repyolo.models.rewrites import fold_input

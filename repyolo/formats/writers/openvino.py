@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from onnx import ModelProto
 
-from repyolo.formats.base import Metadata
-from repyolo.formats.exported import Array, Export, ExportRuntime, Format, refuse_gpu
+from repyolo.formats.runtimes.base import Metadata
+from repyolo.formats.writers.base import Array, Export, ExportRuntime, Format, refuse_gpu
 from repyolo.utils.system.errors import need
 
 openvino = need("openvino", "openvino")
@@ -28,11 +28,11 @@ def from_onnx(source: ModelProto) -> Any:
 
 
 def write(export: Export, path: Path) -> None:
-    from repyolo.formats import onnx
+    from repyolo.formats.writers import onnx
 
     source = onnx.build(export, "float32")
     if export.calibration:
-        from repyolo.formats.openvino_int8 import in_int8
+        from repyolo.formats.writers.openvino_int8 import in_int8
 
         model = in_int8(source, export)
     else:

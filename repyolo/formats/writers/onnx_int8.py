@@ -7,8 +7,8 @@ from pathlib import Path
 import onnx
 from onnxruntime import quantization
 
-from repyolo.formats.exported import Array, Export, as_input
-from repyolo.formats.onnx_edits import balance_kernels, network_body
+from repyolo.formats.writers.base import Array, Export, as_input
+from repyolo.formats.writers.onnx_edits import balance_kernels, network_body
 
 
 class _Images(quantization.CalibrationDataReader):  # type: ignore[misc]

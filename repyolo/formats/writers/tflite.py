@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from repyolo.formats.base import Metadata
-from repyolo.formats.exported import Array, Export, ExportRuntime, Format, refuse_gpu
+from repyolo.formats.runtimes.base import Metadata
+from repyolo.formats.writers.base import Array, Export, ExportRuntime, Format, refuse_gpu
 from repyolo.utils.system.errors import need
 
 METADATA_FILE = "repyolo.json"
@@ -20,7 +20,7 @@ def write(export: Export, path: Path) -> None:
         export.converted["tflite"] = path.read_bytes()
     content = export.converted["tflite"]
     if export.calibration:
-        from repyolo.formats.tflite_int8 import with_int8
+        from repyolo.formats.writers.tflite_int8 import with_int8
 
         content = with_int8(content, export)
     path.write_bytes(content)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from repyolo.compression.rounding import balanced
-from repyolo.formats.exported import Export, as_input
+from repyolo.formats.writers.base import Export, as_input
 from repyolo.utils.system.errors import need
 
 quantizers = need("ai_edge_quantizer.quantizer", "tflite")

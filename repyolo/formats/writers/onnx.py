@@ -10,9 +10,9 @@ import onnx
 import onnxruntime
 import torch
 
-from repyolo.formats.base import Metadata
-from repyolo.formats.exported import Array, Export, ExportRuntime, Format
-from repyolo.formats.onnx_edits import with_half_convolutions, with_nms, with_unsigned_activations
+from repyolo.formats.runtimes.base import Metadata
+from repyolo.formats.writers.base import Array, Export, ExportRuntime, Format
+from repyolo.formats.writers.onnx_edits import with_half_convolutions, with_nms, with_unsigned_activations
 from repyolo.utils.system.errors import UserError, need
 from repyolo.utils.system.machine import gpu_numbers
 
@@ -49,7 +49,7 @@ def build(export: Export, precision: str) -> onnx.ModelProto:
     if precision == "float16":
         model = with_half_convolutions(model)
     if precision == "int8":
-        from repyolo.formats.onnx_int8 import with_int8
+        from repyolo.formats.writers.onnx_int8 import with_int8
 
         model = with_int8(model, export)
     if options.end2end:

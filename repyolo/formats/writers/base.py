@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from repyolo.formats.agreement import probe_images
-from repyolo.formats.base import Metadata, Runtime
+from repyolo.formats.runtimes.base import Metadata, Runtime
 from repyolo.models.detector import Detector
 from repyolo.models.heads import decode
 from repyolo.models.rewrites import fold_input, ungroup

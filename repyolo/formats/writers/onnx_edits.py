@@ -8,7 +8,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from repyolo.compression.rounding import balanced
-from repyolo.formats.base import Metadata
+from repyolo.formats.runtimes.base import Metadata
 from repyolo.options import ExportOptions
 
 # Marks what survives NMS, and takes the best `limit` of each image. Slots that stay empty are zero.

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from repyolo.formats.base import Metadata
-from repyolo.formats.exported import Array, Export, ExportRuntime, Format
+from repyolo.formats.runtimes.base import Metadata
+from repyolo.formats.writers.base import Array, Export, ExportRuntime, Format
 from repyolo.utils.system.errors import UserError, need
 
 logging.getLogger("coremltools").setLevel(logging.ERROR)  # on import it lists every framework that it has not met

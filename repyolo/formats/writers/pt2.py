@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from repyolo.formats.base import Metadata
-from repyolo.formats.exported import Export, Format, ModuleRuntime
+from repyolo.formats.runtimes.base import Metadata
+from repyolo.formats.writers.base import Export, Format, ModuleRuntime
 from repyolo.utils.system.errors import UserError
 from repyolo.utils.system.machine import select_device
 

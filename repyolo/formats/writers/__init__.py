@@ -1,0 +1,1 @@
+"""Writing each format."""
