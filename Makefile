@@ -10,7 +10,7 @@ demo: .venv/installed $(DEMO)/shapes/data.yaml
 	$(BIN)/python val.py --weights $(DEMO)/train/weights/best.pt --data $(DEMO)/shapes --project $(DEMO) --name val --exist-ok
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

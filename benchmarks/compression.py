@@ -12,7 +12,8 @@ import repyolo
 from benchmarks import networks
 from benchmarks.harness import base_parser, existing, in_process, scratch_copy
 from repyolo.compression.int8 import calibration_images
-from repyolo.formats import get_format, open_runtime
+from repyolo.formats.runtimes import open_runtime
+from repyolo.formats.writers import get_writer
 from repyolo.formats.writers.base import Export
 from repyolo.options import ExportOptions
 from repyolo.utils.datasets import load_dataset
@@ -49,7 +50,7 @@ def main() -> None:
         labels = ["float", "INT8" + (f" but for {len(layers)} layers" if layers else "")]
         results = repyolo.validate(weights=scored, data=data, name="val", **runs)["models"]
         for label, result, timed in zip(labels, results, [export, export.quantised(canvases, layers)], strict=True):
-            get_format("openvino").write(timed, path := output / f"timed{len(rows)}_openvino")
+            get_writer("openvino").write(timed, path := output / f"timed{len(rows)}_openvino")
             rows.append((f"{name}, {label}", result["ap"], networks.ours(path, canvases)))
         return float(results[0]["ap"])
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import repyolo
-from repyolo.formats import open_runtime
+from repyolo.formats.runtimes import open_runtime
 from repyolo.utils.images import Canvases
 from repyolo.utils.system.timing import time_in_turns
 

@@ -30,6 +30,11 @@ def flatten(written: dict[str, Any], origin: object) -> Cfg:
     for key in ("nc", "depth_multiple", "width_multiple"):
         if not isinstance(cfg[key], int if key == "nc" else int | float) or not cfg[key] > 0:
             raise UserError(f"{origin}: '{key}' must be a positive number, not {cfg[key]!r}.")
+    for key in ("activation", "repconv"):
+        if not isinstance(cfg.get(key, ""), str):
+            raise UserError(f"{origin}: '{key}' must be a name, not {cfg[key]!r}. Leave it out for the default.")
+    if not isinstance(cfg["normalize"], bool):
+        raise UserError(f"{origin}: 'normalize' must be true or false, not {cfg['normalize']!r}.")
     if cfg.pop("ch") != 3:
         raise UserError(f"{origin}: 'ch' must be 3: images are read as RGB.")
     if not isinstance(cfg["backbone"], list) or not isinstance(cfg["head"], list):

@@ -35,6 +35,7 @@ class Detector(nn.Module):
         apply_widths(self.model, cfg.get("widths", {}))
         self._connect([row[0] for row in cfg["layers"]])
         self.rewrites: list[str] = []  # those that have changed the graph from what `cfg` builds
+        self.held_out = ""  # which images training set aside, if it had to; see datasets/holdout.py
         self.img_size = img_size or (1280 if self.stride > 32 else 640)
         self.register_buffer("mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1), persistent=False)
@@ -53,6 +54,10 @@ class Detector(nn.Module):
     @property
     def stride(self) -> int:
         return max(self.head.strides)
+
+    @property
+    def bands(self) -> int:
+        return int(self.cfg.get("ch", 3))
 
     @property
     def fused(self) -> bool:

@@ -1,7 +1,7 @@
 """The detection head: one class for YOLOv7's Detect, IDetect and IAuxDetect."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import torch
@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from repyolo.models.common import exact, with_weights
+from repyolo.utils.decoding import decode_box
+
+LOGITS_AT_ONCE = 2**23
 
 
 class Implicit(nn.Module):
@@ -43,7 +46,7 @@ def _rows(logits: Tensor, cells: Tensor, stride: int, anchors: Tensor, axis: int
     if logits.shape[axis] == 6:  # with one class there is nothing to classify, and that output is never trained
         objectness, untrained = scores.split(1, axis)
         scores = torch.cat([objectness, untrained.clamp(min=1)], axis)
-    return torch.cat([offsets * (2 * stride) + (cells - 0.5) * stride, sizes * sizes * (4 * anchors), scores], axis)
+    return torch.cat([*decode_box(offsets, sizes, cells, stride, anchors), scores], axis)
 
 
 class Detect(nn.Module):
@@ -116,24 +119,22 @@ class Detect(nn.Module):
     def _implicit(self, level: int) -> tuple[Tensor, Tensor]:
         return cast(Implicit, self.ia[level]).implicit, cast(Implicit, self.im[level]).implicit
 
-    def likely_rows(self, maps: list[Tensor], threshold: float) -> Tensor:
-        """Of one image's decoded rows, those whose objectness can reach `threshold`. The head must be fused.
+    def likely_rows(self, maps: list[Tensor], threshold: float) -> Iterator[Tensor]:
+        """Of one image's decoded rows, those whose objectness can reach `threshold`, in parts. The head must be fused.
 
         Nearly every row is background, so only objectness is computed everywhere, and it is compared as a logit.
         """
         least = torch.logit(torch.tensor(threshold)).clamp(max=15) - 1e-3
-        found = []
         for conv, x, stride, anchors in zip(self.m, maps, self.strides, self.anchors, strict=True):
             weight, bias = cast(Tensor, conv.weight).flatten(1), cast(Tensor, conv.bias)
             features = x.permute(1, 2, 0).flatten(0, 1).to(weight.dtype)
             objectness = slice(4, None, 5 + self.class_count)
             likely = F.linear(features, weight[objectness].contiguous(), bias[objectness]) > least
-            places = likely.any(1).nonzero()[:, 0]
-            anchor, row = likely[places].T.nonzero(as_tuple=True)
-            logits = F.linear(features[places], weight, bias).unflatten(1, (len(anchors), -1))[row, anchor]
-            cells = torch.stack([places[row] % x.shape[2], places[row] // x.shape[2]], 1)
-            found.append(_rows(logits, cells, stride, anchors[anchor], axis=1))
-        return torch.cat(found)
+            for places in likely.any(1).nonzero()[:, 0].split(max(LOGITS_AT_ONCE // len(weight), 1)):
+                anchor, row = likely[places].T.nonzero(as_tuple=True)
+                logits = F.linear(features[places], weight, bias).unflatten(1, (len(anchors), -1))[row, anchor]
+                cells = torch.stack([places[row] % x.shape[2], places[row] // x.shape[2]], 1)
+                yield _rows(logits, cells, stride, anchors[anchor], axis=1)
 
     def fuse(self) -> "Detect":
         """factor * (W (x + addend) + b)  =  (factor * W) x + factor * (b + W addend)"""

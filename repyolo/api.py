@@ -2,13 +2,11 @@
 
 import importlib
 import os
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from repyolo.options import DetectOptions, ExportOptions, Options, TrainOptions, ValOptions, flag_name
-from repyolo.utils.system.errors import UserError, reject_unknown_keys
-from repyolo.utils.system.machine import keep_freed_memory
+from repyolo.utils.system.errors import UserError
 
 
 class Job(NamedTuple):
@@ -31,22 +29,11 @@ def start(job: str, options: Options) -> Any:
             raise UserError(f"{flag_name(name)} is required. See --help.")
     if getattr(options, "project", None) == "":
         vars(options)["project"] = os.path.join("runs", job)
-    keep_freed_memory()
     return importlib.import_module(JOBS[job].module).run(options)
 
 
 def _call(job: str, keywords: dict[str, Any]) -> Any:
-    declared = {field.name: field for field in fields(JOBS[job].options)}
-    reject_unknown_keys(keywords, declared, job)
-
-    def as_typed(name: str, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [as_typed(name, one) for one in value]
-        if "bare" in declared[name].metadata and isinstance(value, bool):
-            return declared[name].metadata["bare"] if value else declared[name].default
-        return str(value) if "str" in str(declared[name].type) and value is not None else value
-
-    return start(job, JOBS[job].options(**{name: as_typed(name, value) for name, value in keywords.items()}))
+    return start(job, JOBS[job].options.from_keywords(keywords, job))
 
 
 def train(**options: Any) -> Path:

@@ -3,14 +3,15 @@
 import argparse
 import atexit
 import gc
+import signal
 import sys
-import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import Field, fields
-from typing import Any, NoReturn, get_args, get_origin
+from typing import Any, NoReturn
 
 from repyolo.api import JOBS, start
-from repyolo.options import Options, flag_name
+from repyolo.options import Options, flag_name, value_type
 from repyolo.utils.system.errors import UserError, suggest
 
 
@@ -20,13 +21,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _add_flag(parser: argparse.ArgumentParser, declared: "Field[Any]") -> None:
-    rules, kind = declared.metadata, declared.type
-    kind = get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+    rules, (kind, takes_list) = declared.metadata, value_type(declared)
     settings: dict[str, Any]
     if kind is bool:
         settings = {"action": argparse.BooleanOptionalAction if declared.default else "store_true"}
-    elif get_origin(kind) is list:
-        settings = {"type": get_args(kind)[0], "nargs": "+"}
+    elif takes_list:
+        settings = {"type": kind, "nargs": "+"}
     else:
         settings = {"type": kind} | ({"nargs": "?", "const": rules["bare"]} if "bare" in rules else {})
     if kind is not bool:
@@ -61,16 +61,41 @@ def parse(kind: type[Options], arguments: Sequence[str], program: str | None = N
     return kind(**vars(given))
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which must leave what Ctrl-C leaves."""
+
+
+@contextmanager
+def _owning_process() -> Iterator[None]:
+    """The settings that are right for a process that does nothing else, and that a library must leave to its host."""
+    from repyolo.utils.system.console import owning_console
+    from repyolo.utils.system.machine import keep_freed_memory
+
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a repeat must not cut the tidying short
+        raise Terminated
+
+    keep_freed_memory()
+    atexit.register(gc.freeze)  # or Python spends half a second searching torch's objects for cycles as it exits
+    previous = signal.signal(signal.SIGTERM, terminate)
+    try:
+        with owning_console():
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def run(job: str, arguments: Sequence[str] | None = None, program: str | None = None) -> None:
     """Run a job as a command: a user's mistake is a short message and exit status 2."""
-    atexit.register(gc.freeze)  # or Python spends half a second searching torch's objects for cycles as it exits
     try:
-        start(job, parse(JOBS[job].options, sys.argv[1:] if arguments is None else arguments, program))
+        options = parse(JOBS[job].options, sys.argv[1:] if arguments is None else arguments, program)
+        with _owning_process():
+            start(job, options)
     except UserError as error:
         print(f"{error.label}{error}", file=sys.stderr)
         sys.exit(error.exit_status)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except KeyboardInterrupt as stop:
+        sys.exit(128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT))
 
 
 def main() -> None:

@@ -1,13 +1,23 @@
 """Every job's options, declared once. The command line and the Python API are both made from these classes."""
 
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, ClassVar
+import numbers
+import os
+import types
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields
+from typing import Any, ClassVar, TypeVar, get_args, get_origin
 
-from repyolo.utils.system.errors import UserError, suggest
+from repyolo.utils.system.errors import UserError, reject_unknown_keys, suggest
+
+AnyOptions = TypeVar("AnyOptions", bound="Options")
 
 
 def option(default: Any, help: str, *aliases: str, **rules: Any) -> Any:
-    """`rules` may hold `least`, `most`, `choices`, and `bare`: the value of a flag that is given without one."""
+    """An option with its help and other spellings.
+
+    `rules` may hold `least`, `most`, `choices`, `bare` (the value of a flag that is given without one), and
+    `also` (a further type that Python callers may give).
+    """
     metadata = {"help": help, "aliases": aliases, **rules}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
@@ -18,7 +28,7 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-# A new format is a module of this name in repyolo/formats/, and an entry here: what its name ends with.
+# A new format is a writer and a runtime of this name in repyolo/formats/, and an entry here: how its files end.
 EXPORT_NAMES = {
     "onnx": ".onnx",
     "openvino": "_openvino",
@@ -30,30 +40,76 @@ EXPORT_NAMES = {
     "engine": "_engine",
 }
 
+NMS_OPTIONS = ("max_wh", "topk_all", "iou_thres", "conf_thres")  # of an export with --end2end
+
 _NO_WANDB = "Weights & Biases is not used; runs log to results.csv, and to TensorBoard where it is installed"
 _ONE_METRIC = "there is one metric, COCO's"
+_INFERENCE_SIZE = "the longer side, or height and width (default: the model's)"
+_AUGMENT = "also run each image flipped and at smaller sizes"
 _DEVICE = "cpu, mps, or CUDA numbers such as 0 (default: CUDA if there is one)"
+
+
+def value_type(declared: "Field[Any]") -> tuple[type, bool]:
+    """The type of an option's values, and whether it takes a list of them. Of a union, the first."""
+
+    def first(kind: Any) -> Any:
+        return get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+
+    kind = first(declared.type)
+    return (first(get_args(kind)[0]), True) if get_origin(kind) is list else (kind, False)
+
+
+def _checked(value: Any, declared: "Field[Any]") -> Any:
+    """One value, as its declared type."""
+    rules, (kind, _), given = declared.metadata, value_type(declared), f"{flag_name(declared.name)} {value}"
+    value = value.item() if getattr(value, "shape", None) == () else value  # NumPy's and torch's numbers
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if "bare" in rules and isinstance(value, bool):
+        return rules["bare"] if value else declared.default
+    if isinstance(value, rules.get("also", ())) and not isinstance(value, bool):
+        return value
+    if kind is str and (is_number or isinstance(value, os.PathLike) or type(value).__name__ == "device"):
+        value = str(value)
+    elif is_number and (kind is float or (kind is int and value % 1 == 0) or (kind is bool and value in (0, 1))):
+        value = kind(value)
+    if type(value) is not kind and not (kind is str and isinstance(value, str)):
+        expected = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}[kind]
+        raise UserError(f"{flag_name(declared.name)} {value!r}: must be {expected}.")
+    if "choices" in rules and value not in rules["choices"]:
+        raise UserError(f"{given}: not supported. {suggest(value, rules['choices'])}")
+    if "least" in rules and not rules["least"] <= value <= rules.get("most", 1e300):
+        bounds = f"from {rules['least']} to {rules['most']}" if "most" in rules else f"{rules['least']} or more"
+        raise UserError(f"{given}: must be {bounds}.")
+    return value
 
 
 @dataclass(kw_only=True)
 class Options:
     REFUSED: ClassVar[dict[str, str]] = {}  # YOLOv7's flags that have no counterpart, and why
 
+    @classmethod
+    def from_keywords(cls: type[AnyOptions], keywords: Mapping[str, Any], caller: str) -> AnyOptions:
+        """Under the flags' own names or their short spellings. None leaves an option at its default."""
+        names = {declared.name: declared.name for declared in fields(cls)}
+        aliases = {alias[2:].replace("-", "_"): f.name for f in fields(cls) for alias in f.metadata["aliases"]}
+        reject_unknown_keys([key for key in keywords if key not in aliases], names, caller)
+        given: dict[str, Any] = {}
+        for key, value in keywords.items():
+            if (name := aliases.get(key, key)) in given:
+                raise UserError(f"{caller}: '{name}' is given twice, under two names.")
+            given[name] = value
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
     def __post_init__(self) -> None:
         for declared in fields(self):
-            value, rules = getattr(self, declared.name), declared.metadata
-            if "list" in str(declared.type) and value is not None:
-                value = list(value) if isinstance(value, list | tuple) else [value]
-                setattr(self, declared.name, value)
-            for one in value if isinstance(value, list) else [] if value is None else [value]:
-                given = f"{flag_name(declared.name)} {one}"
-                if "choices" in rules and one not in rules["choices"]:
-                    raise UserError(f"{given}: not supported. {suggest(one, rules['choices'])}")
-                if "least" in rules and not rules["least"] <= one <= rules.get("most", float("inf")):
-                    bounds = (
-                        f"from {rules['least']} to {rules['most']}" if "most" in rules else f"{rules['least']} or more"
-                    )
-                    raise UserError(f"{given}: must be {bounds}.")
+            value = getattr(self, declared.name)
+            if value is not None and value_type(declared)[1]:
+                is_several = (
+                    isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "shape", None) != ()
+                )
+                setattr(self, declared.name, [_checked(one, declared) for one in (value if is_several else [value])])
+            elif value is not None:
+                setattr(self, declared.name, _checked(value, declared))
         if len(sizes := getattr(self, "img_size", None) or []) > 2:
             raise UserError(f"--img-size takes one or two values, not {len(sizes)}.")
 
@@ -72,7 +128,7 @@ class RunOptions(Options):
     device: str = option("", _DEVICE)
     project: str = option("", "folder that holds the runs (default: runs/<job>)")
     name: str = option("exp", "this run's folder, numbered if it is taken")
-    exist_ok: bool = option(False, "write into the run's folder even if it exists")
+    exist_ok: bool = option(False, "use the folder even if it exists; earlier results move into earlier-N")
 
 
 @dataclass(kw_only=True)
@@ -138,10 +194,7 @@ class TrainOptions(RunOptions):
 
 @dataclass(kw_only=True)
 class InferenceOptions(RunOptions):
-    img_size: list[int] | None = _img_size("the longer side, or height and width (default: the model's)")
-    max_det: int = option(300, "most detections in an image", least=1)
-    augment: bool = option(False, "also run each image flipped and at smaller sizes")
-    save_txt: bool = option(False, "write YOLO text under labels/")
+    save_txt: bool = option(False, "write YOLO text under labels/, and the classes as classes.txt there")
     save_conf: bool = option(False, "add the confidence to each row of --save-txt")
     no_trace: bool = option(False, "accepted from YOLOv7's commands; models are never traced here")
 
@@ -162,6 +215,9 @@ class ValOptions(InferenceOptions):
 
     weights: list[str] = option([], "checkpoints or exports")
     data: str = option("", "the dataset: its folder, its YAML, or a COCO JSON file")
+    img_size: list[int] | None = _img_size(_INFERENCE_SIZE)
+    max_det: int | None = option(None, "most detections in an image (default: 300, or more for crowded data)", least=1)
+    augment: bool = option(False, _AUGMENT)
     task: str = option(
         "val", "the split; speed is val at detect.py's thresholds", choices=("val", "test", "train", "speed")
     )
@@ -178,7 +234,26 @@ class ValOptions(InferenceOptions):
 
 
 @dataclass(kw_only=True)
-class DetectOptions(InferenceOptions):
+class PredictorOptions(Options):
+    """How a model finds boxes: `Predictor`'s keywords, which are also flags of detect.py."""
+
+    img_size: list[int] | None = _img_size(_INFERENCE_SIZE)
+    conf_thres: float | None = option(None, "lowest confidence (default: 0.25)", "--conf", least=0, most=1)
+    iou_thres: float | None = option(
+        None, "overlap above which NMS suppresses (default: 0.45)", "--iou", least=0, most=1
+    )
+    max_det: int | None = option(None, "most detections in an image (default: 300)", least=1)
+    classes: list[str | int] | None = option(None, "keep only these, by name or number", also=int)
+    agnostic_nms: bool = option(False, "let boxes of different classes suppress each other", "--agnostic")
+    augment: bool = option(False, _AUGMENT)
+    tile: bool = option(False, "also run large images at full resolution, in overlapping tiles of --img-size")
+    device: str = option("", _DEVICE)
+    precision: str = option("auto", "of a checkpoint", choices=("auto", "float32", "float16", "bfloat16"))
+    batch_size: int | None = option(None, "default: by device", "--batch", least=1)
+
+
+@dataclass(kw_only=True)
+class DetectOptions(PredictorOptions, InferenceOptions):
     """Find objects in images, video and streams."""
 
     REFUSED: ClassVar[dict[str, str]] = {"--update": "checkpoints are never rewritten; export.py writes a small copy"}
@@ -187,13 +262,6 @@ class DetectOptions(InferenceOptions):
     source: list[str] = option(
         [], "images, folders, globs, videos, a webcam's number, stream addresses, or a .txt list"
     )
-    batch_size: int | None = option(None, "default: by device", "--batch", least=1)
-    conf_thres: float = option(0.25, "lowest confidence", "--conf", least=0, most=1)
-    iou_thres: float = option(0.45, "overlap above which NMS suppresses", "--iou", least=0, most=1)
-    precision: str = option("auto", "of a checkpoint", choices=("auto", "float32", "float16", "bfloat16"))
-    classes: list[str] | None = option(None, "keep only these, by number or name")
-    agnostic_nms: bool = option(False, "let boxes of different classes suppress each other")
-    tile: bool = option(False, "also run large images at full resolution, in overlapping tiles of --img-size")
     save_json: bool = option(False, "write detections.json")
     save_csv: bool = option(False, "write detections.csv")
     nosave: bool = option(False, "do not write drawn images or video")
@@ -238,8 +306,7 @@ class ExportOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        needs = dict.fromkeys(["max_wh", "topk_all", "iou_thres", "conf_thres"], "end2end") | {"bgr": "uint8"}
-        needs |= {"data": "int8", "max_drop": "int8"}
+        needs = {"bgr": "uint8", "data": "int8", "max_drop": "int8"}
         for name in self.changed().keys() & needs.keys():
             if not getattr(self, needs[name]):
                 raise UserError(f"{flag_name(name)} has no effect without {flag_name(needs[name])}.")

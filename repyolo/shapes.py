@@ -6,7 +6,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from repyolo.utils.images import Pixels, write_image
+from repyolo.utils.image_files import write_image
+from repyolo.utils.images import Pixels
 from repyolo.utils.system.files import write_text
 
 NAMES = ("circle", "square", "triangle")

@@ -3,16 +3,17 @@
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from repyolo.models.checkpoints import imagenet, pickles
-from repyolo.models.checkpoints.native import read_checkpoint, restore
-from repyolo.models.detector import Detector
 from repyolo.utils.system.console import log
 from repyolo.utils.system.download import download
 from repyolo.utils.system.errors import UserError, need
 from repyolo.utils.system.files import cache_folder
+
+if TYPE_CHECKING:  # an export is found here too, and running one must not need torch
+    from torch import Tensor
+
+    from repyolo.models.detector import Detector
 
 RELEASE = "https://github.com/WongKinYiu/yolov7/releases/download/v0.1"
 _RELEASED = ("yolov7", "yolov7x", "yolov7-w6", "yolov7-e6", "yolov7-d6", "yolov7-e6e")
@@ -30,6 +31,8 @@ def find_weights(name: str | Path) -> Path:
     if not cached.exists():
         log.info(f"Downloading {path} from {RELEASE} to {cached.parent}. These weights are under GPL-3.0.")
         download(f"{RELEASE}/{path}", cached)
+        from repyolo.models.checkpoints import pickles
+
         try:
             pickles.load_inertly(cached)
         except UserError:  # a proxy's error page, say, which must not stay in the cache
@@ -38,16 +41,20 @@ def find_weights(name: str | Path) -> Path:
     return cached
 
 
-def load_model(weights: str | Path) -> Detector:
+def load_model(weights: str | Path) -> "Detector":
     """A checkpoint, ours or YOLOv7's, as stored: an `nn.Module` in eval mode, in float32 and on the CPU."""
     path = find_weights(weights)
     if path.is_dir():
         raise UserError(f"{path}: this is a folder. Name a checkpoint, or keep an export's ending, such as _openvino.")
+    from repyolo.models.checkpoints.native import read_checkpoint, restore
+
     return restore(read_checkpoint(path), path)
 
 
-def read_imagenet_weights(name: str) -> dict[str, Tensor]:
+def read_imagenet_weights(name: str) -> dict[str, "Tensor"]:
     """A RepVGG classifier's tensors from `timm/<model>` or from a file. Empty if `name` is a detector's checkpoint."""
+    from repyolo.models.checkpoints import imagenet, pickles
+
     if re.fullmatch(r"timm/[\w.-]+", name) and not Path(name).exists():
         os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read when the client is imported
         try:

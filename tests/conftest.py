@@ -1,4 +1,5 @@
 import logging
+import os
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,6 +20,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # each of xdist's workers has a core, and so have the programs that it starts
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
@@ -34,10 +41,8 @@ def _own_folders(tmp_path, monkeypatch):
 @pytest.fixture
 def said(caplog):
     """What has been logged so far."""
-    log.addHandler(caplog.handler)
-    caplog.set_level(logging.INFO)
-    yield lambda: caplog.text
-    log.removeHandler(caplog.handler)
+    caplog.set_level(logging.INFO, log.name)
+    return lambda: caplog.text
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 import csv
+import importlib.util
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +11,22 @@ import pytest
 import torch
 import yaml
 
+from repyolo.formats.agreement import probe_images
 from repyolo.models.cfg import read_cfg
 from repyolo.models.common import BatchNorm
 from repyolo.models.detector import Detector
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+PT2 = ["pt2"] if torch.__version__ >= "2.9" else []
+RUN_HERE = [
+    "onnx",
+    "openvino",
+    "torchscript",
+    *PT2,
+    "ncnn",
+    *(["tflite"] if importlib.util.find_spec("litert_torch") else []),
+]
 needs_shared = pytest.mark.skipif(
     not SHARED.is_dir(), reason="the real datasets and checkpoints are not beside the clone"
 )
@@ -32,9 +44,25 @@ def randomise(module, seed=0):
     return module.eval()
 
 
+@torch.no_grad()
+def responsive(model, seed=0):
+    """With statistics that do not fit its layers, a deep network forgets its input, and no test of it can fail."""
+    norms = [one for one in randomise(model, seed).modules() if isinstance(one, BatchNorm)]
+    random, momenta = torch.Generator().manual_seed(seed), [norm.momentum for norm in norms]
+    for norm in norms:
+        norm.weight.add_(0.3 * norm.weight.sign()).mul_(0.5)
+        norm.bias.add_(0.5)
+        norm.momentum = 1
+    model.train()(torch.from_numpy(probe_images(128, 128, 4, model.bands)).permute(0, 3, 1, 2) / 255)
+    for norm, momentum in zip(norms, momenta, strict=True):
+        norm.running_var.mul_(torch.empty_like(norm.weight).uniform_(1, 1.5, generator=random))
+        norm.momentum = momentum
+    return model.eval()
+
+
 def narrow_model(name, names=("a", "b", "c"), width=0.0625, img_size=128, seed=0):
     torch.manual_seed(seed)
-    return randomise(Detector(read_cfg(name) | {"width_multiple": width}, names, img_size))
+    return responsive(Detector(read_cfg(name) | {"width_multiple": width}, names, img_size), seed)
 
 
 def narrow_cfg(name, folder, width=0.0625):
@@ -73,3 +101,10 @@ def assert_same_boxes(first, second, pixels=0.05):
     assert len(first) == len(second) > 0
     gaps = np.abs(first[:, None] - second).max(2)
     assert max(gaps.min(0).max(), gaps.min(1).max()) <= pixels
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from functools import partial
 
 import pytest
 
@@ -26,16 +27,36 @@ def test_imports_go_one_way_and_have_one_spelling(folder, allowed):
             assert re.match(allowed, module), f"{path} imports {module}"
 
 
-def test_a_clone_has_one_repconv_under_both_names():
-    code = "from models.common import RepConv as a; from repyolo.models.common import RepConv as b; print(a is b)"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "True"
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_clone_has_each_class_once(has_links, tmp_path):
+    for name in (*FOLDERS, "train.py"):
+        copy = partial(shutil.copytree, symlinks=True) if (ROOT / name).is_dir() else shutil.copy
+        copy(ROOT / name, tmp_path / name)
+    if not has_links:  # as git on Windows leaves them
+        for name in FOLDERS[1:]:
+            (tmp_path / "repyolo" / name).unlink()
+            (tmp_path / "repyolo" / name).write_text(f"../{name}")
+    code = """
+import importlib.util, os, sys
+sys.meta_path[:] = [one for one in sys.meta_path if "editable" not in str(one).lower()]
+from models.common import RepConv
+from utils.system.errors import UserError
+import repyolo.models.cfg, repyolo.models.common
+assert RepConv is repyolo.models.common.RepConv and UserError is repyolo.UserError
+assert repyolo.models.common.__file__.startswith(os.getcwd()) and repyolo.models.cfg.read_cfg("repyolo-n")
+assert not any(importlib.util.find_spec(f"repyolo.{name}") for name in ("repyolo", "train"))
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_commands_work_beside_a_users_own_modules(source, tmp_path, quick):
     clone, site = tmp_path / "clone", tmp_path / "site"
     shutil.copytree(
-        ROOT, clone, ignore=shutil.ignore_patterns(".*", "build", "runs", "coco", "*.egg-info", "__pycache__", "*.pt")
+        ROOT,
+        clone,
+        symlinks=True,
+        ignore=shutil.ignore_patterns(".*", "build", "runs", "coco", "*.egg-info", "__pycache__", "*.pt"),
     )
     if source == "wheel":
         subprocess.run(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from repyolo.utils.anchors import misfit
 from repyolo.utils.boxes import paired_iou, to_corners
+from repyolo.utils.decoding import decode_box
 
 SCORES_AT_ONCE = 2**22
 
@@ -41,10 +42,9 @@ class Slots:
 
     def decode(self, logits: Tensor, grid: Grid) -> Tensor:
         """Corner boxes, in pixels, from the slots' logits."""
-        doubled = 2 * logits[..., :4].sigmoid()
-        centres = (doubled[..., :2] - 0.5 + self.cell) * grid.strides[self.level, None]
-        sizes = doubled[..., 2:].square() * self.anchor + 0.01  # corners that met would make CIoU's aspect 0 / 0
-        return to_corners(torch.cat([centres, sizes], -1))
+        offsets, sizes = logits[..., :4].sigmoid().split(2, -1)
+        centres, sizes = decode_box(offsets, sizes, self.cell, grid.strides[self.level, None], self.anchor)
+        return to_corners(torch.cat([centres, sizes + 0.01], -1))  # corners that met would make CIoU's aspect 0 / 0
 
 
 def slots_at(places: Tensor, grid: Grid) -> Slots:

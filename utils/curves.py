@@ -3,22 +3,22 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from repyolo.utils.boxes import Rows, paired_iou
 from repyolo.utils.datasets.records import ORDINARY, Split, corners_of
+from repyolo.utils.nms import Rows, all_ious
 
 THRESHOLDS = np.linspace(0, 1, 201)
 MATCHING_IOU = 0.5
 TIED_F1 = 0.001
+MOST_CONFUSED_CLASSES = 200
 
 Numbers = NDArray[np.float64]
 
 
 def _pairs(rows: Rows, boxes: NDArray[np.void], same_class: bool) -> Iterator[tuple[int, int]]:
     """Each detection, best first, with the object that it takes or -1; none that lies on an ignored region."""
-    iou = paired_iou(torch.from_numpy(rows[:, None, :4]), torch.from_numpy(corners_of(boxes))).numpy()
+    iou = all_ious(rows, corners_of(boxes))
     if same_class:
         iou *= rows[:, 5:] == boxes["cls"]
     ordinary = boxes["kind"] == ORDINARY
@@ -44,21 +44,34 @@ def f1_curves(found: Sequence[Rows], split: Split, class_count: int) -> Numbers:
     return np.asarray(2 * true / (true + false + np.where(objects > 0, objects, np.nan)))
 
 
-def best_threshold(f1: Numbers) -> float:
-    """The middle one of those that tie: at either end of a plateau, new images would fall off it."""
+def best_threshold(f1: Numbers) -> float | None:
+    """The middle one of those that tie: at either end of a plateau, new images would fall off it.
+
+    None if no threshold finds anything.
+    """
+    if not f1[1:].max() > TIED_F1:
+        return None
     tied = THRESHOLDS[1:][f1[1:] >= f1[1:].max() - TIED_F1]
     return float(tied[len(tied) // 2])
 
 
-def confusion(found: Sequence[Rows], split: Split, class_count: int, threshold: float) -> Numbers:
-    """Counts by predicted class (rows) and true class (columns). The last of each is background."""
-    matrix = np.zeros((class_count + 1, class_count + 1))
+def commonest_classes(split: Split, class_count: int) -> list[int]:
+    """All of them, in order, unless a table of each against each would be too large."""
+    counts = np.bincount(split.boxes["cls"], minlength=class_count)
+    return sorted(np.argsort(-counts, kind="stable")[:MOST_CONFUSED_CLASSES].tolist())
+
+
+def confusion(found: Sequence[Rows], split: Split, classes: list[int], threshold: float) -> Numbers:
+    """Counts by predicted class (rows) and true class (columns), of those classes. The last of each is background."""
+    matrix = np.zeros((len(classes) + 1, len(classes) + 1))
     for index, all_rows in enumerate(found):
-        boxes, rows = split.boxes_of(index), all_rows[all_rows[:, 4] >= threshold]
+        boxes, rows = split.boxes_of(index), all_rows[(all_rows[:, 4] >= threshold) & np.isin(all_rows[:, 5], classes)]
+        boxes = boxes[np.isin(boxes["cls"], classes)]
+        predicted, true = np.searchsorted(classes, rows[:, 5]), np.searchsorted(classes, boxes["cls"])
         missed = boxes["kind"] == ORDINARY
         for detection, taken in _pairs(rows, boxes, same_class=False):
-            matrix[int(rows[detection, 5]), boxes["cls"][taken] if taken >= 0 else -1] += 1
+            matrix[predicted[detection], true[taken] if taken >= 0 else -1] += 1
             if taken >= 0:
                 missed[taken] = False
-        np.add.at(matrix[-1], boxes["cls"][missed], 1)
+        np.add.at(matrix[-1], true[missed], 1)
     return matrix

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from repyolo.utils.boxes import Rows
 from repyolo.utils.images import Pixels
+from repyolo.utils.nms import Rows
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError, first_few
 

@@ -1,101 +1,56 @@
-"""The one image loader, and the letterbox that fits an image to a network."""
+"""Images as arrays: their depth and bands, and the letterbox that fits one to a network."""
 
-import os
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from repyolo.utils.system.errors import UserError
-from repyolo.utils.system.files import atomic_path
-
-Pixels = NDArray[np.uint8]  # height x width x 3, RGB
+Pixels = NDArray[np.uint8]  # height x width x bands: RGB, unless the model takes 1 band or 4
 Canvases = NDArray[np.uint8]  # a batch of them, all of one size
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif")
-MAX_PIXELS = 250_000_000
+BAND_COUNTS = (1, 3, 4)
 PADDING_GREY = 114
-
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF")
-_END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-
-# Pillow refuses twice its limit, which by default is below a 200-megapixel phone photograph, and warns at the limit.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+NO_DATA = -9999  # and below, by GIS programs' custom
+NARROW_RANGE = 0.75  # a darkest value above this share of the brightest, as from a thermal camera
 
 
-class BadImage(UserError):
-    def __init__(self, path: str | Path, cause: str) -> None:
-        super().__init__(f"{path}: {cause}.")
-        self.cause = cause
+def to_bytes(values: NDArray[Any]) -> Pixels:
+    """The one rule for images of more than 8 bits: white is the least power of two that holds the brightest value.
+
+    A file does not say how many of its 16 bits the camera used. Black is 0, or the darkest value if that is negative
+    or close to the brightest.
+    """
+    if values.dtype == np.uint8:
+        return values
+    is_float = values.dtype.kind == "f"
+    limits = np.finfo(values.dtype) if is_float else np.iinfo(values.dtype)
+    measured = (values > NO_DATA) & (values < limits.max)  # one saturated pixel must not darken all of the others
+    darkest = float(values.min(initial=limits.max, where=measured))
+    brightest = float(values.max(initial=limits.min, where=measured))
+    if darkest > brightest:
+        darkest = brightest = 0.0
+    is_offset = darkest < 0 or NARROW_RANGE * brightest < darkest < brightest
+    black = darkest if is_offset else 0.0
+    span = max(brightest - black, 1e-30) if is_float else max(brightest - black + 1, 256)
+    white = 2.0 ** np.ceil(np.log2(span))
+    with np.errstate(over="ignore", invalid="ignore"):
+        scaled = (values.astype(np.float32) - np.float32(black)) * np.float32(256 / white)
+    return np.asarray(np.nan_to_num(scaled, copy=False).clip(0, 255, out=scaled), np.uint8)
 
 
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith("._")
-
-
-@contextmanager
-def _open(path: str | Path) -> Iterator[ImageFile.ImageFile]:
-    try:
-        with Image.open(path) as image:
-            if image.format not in (*_FORMATS, "MPO"):
-                raise UnidentifiedImageError
-            yield image
-    except Image.DecompressionBombError as error:
-        raise BadImage(path, f"more than the limit of {MAX_PIXELS:,} pixels") from error
-    except UnidentifiedImageError as error:
-        raise BadImage(path, "not an image, or its header is damaged") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise BadImage(path, getattr(error, "strerror", None) or f"corrupt image ({error})") from error
-
-
-def _orientation(image: Image.Image) -> int:
-    # Asking a PNG that has no EXIF in its header would decode it whole.
-    return int(image.getexif().get(ExifTags.Base.Orientation, 1)) if "exif" in image.info else 1
-
-
-def probe(path: str) -> tuple[int, int, bool]:
-    """Upright width and height, and whether EXIF swapped them. Decodes only files that may be cut short."""
-    with _open(path) as image:
-        swapped = _orientation(image) in (5, 6, 7, 8)
-        width, height = image.size[::-1] if swapped else image.size
-        mark = _END_MARKS.get(image.format or "")
-        if mark and image.fp:
-            image.fp.seek(-len(mark), os.SEEK_END)
-        if not (mark and image.fp and image.fp.read() == mark):
-            image.load()
-        return width, height, swapped
-
-
-def to_pixels(image: Image.Image) -> Pixels:
-    """Upright 8-bit RGB from an image of any mode. Alpha is dropped."""
-    if _orientation(image) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip instead of scaling
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    if image.mode == "P":
-        image = image.convert("RGBA")
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-def read_image(path: str | Path, long_side: int | None = None) -> Pixels:
-    """With `long_side`, a large JPEG is decoded at a fraction of its size that is still twice that or more."""
-    return read_image_and_size(path, long_side)[0]
-
-
-def read_image_and_size(path: str | Path, long_side: int | None = None) -> tuple[Pixels, tuple[int, int]]:
-    """As `read_image`, with the upright width and height of the file."""
-    with _open(path) as image:
-        size = image.size[::-1] if _orientation(image) in (5, 6, 7, 8) else image.size
-        if long_side:
-            image.draft("RGB", fit_within(image.size, (2 * long_side, 2 * long_side)))
-        return to_pixels(image), size
+def with_bands(pixels: NDArray[Any], bands: int) -> Pixels:
+    """Bytes in that many bands. Grey repeats to make colour, and colour averages to grey; a fourth cannot be made."""
+    pixels = np.atleast_3d(pixels)
+    own = pixels.shape[2]
+    if bands == 4 and own < 4:
+        raise ValueError(f"it has {own} of the 4 bands that the model takes")
+    pixels = to_bytes(pixels[..., : 1 if own < 3 else max(bands, 3)])  # less alpha
+    if pixels.shape[2] == bands:
+        return np.ascontiguousarray(pixels)
+    return np.atleast_3d(cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if bands == 3 else cv2.COLOR_RGB2GRAY))
 
 
 def fit_within(size: tuple[int, int], limit: tuple[int, int]) -> tuple[int, int]:
@@ -107,8 +62,8 @@ def fit_within(size: tuple[int, int], limit: tuple[int, int]) -> tuple[int, int]
 def resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
     # Bilinear sampling skips pixels below half size. Halving is a plain average, and faster than INTER_AREA.
     while pixels.shape[1] > 2 * size[0] and pixels.shape[0] > 2 * size[1]:
-        pixels = np.asarray(cv2.resize(pixels, (pixels.shape[1] // 2, pixels.shape[0] // 2)))
-    return pixels if pixels.shape[1::-1] == size else np.asarray(cv2.resize(pixels, size))
+        pixels = np.atleast_3d(cv2.resize(pixels, (pixels.shape[1] // 2, pixels.shape[0] // 2)))
+    return pixels if pixels.shape[1::-1] == size else np.atleast_3d(cv2.resize(pixels, size))
 
 
 @dataclass(frozen=True)
@@ -131,7 +86,7 @@ class Letterbox:
 
     def apply(self, pixels: Pixels) -> Pixels:
         (left, top), (width, height) = self.corner, self.scaled
-        canvas = np.full((*self.canvas[::-1], 3), PADDING_GREY, np.uint8)
+        canvas = np.full((*self.canvas[::-1], pixels.shape[2]), PADDING_GREY, np.uint8)
         canvas[top : top + height, left : left + width] = resize(pixels, self.scaled)
         return canvas
 
@@ -149,9 +104,3 @@ def batches_by_canvas(letterboxes: Sequence[Letterbox], batch_size: int) -> list
     return [
         group[start : start + batch_size] for group in groups.values() for start in range(0, len(group), batch_size)
     ]
-
-
-def write_image(path: Path, pixels: Pixels) -> None:
-    with atomic_path(path) as scratch:
-        kind = Image.registered_extensions().get(path.suffix.lower(), "JPEG")
-        Image.fromarray(pixels).save(scratch, "JPEG" if kind == "MPO" else kind, quality=92, compress_level=1)

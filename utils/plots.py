@@ -16,6 +16,7 @@ from repyolo.utils.drawing import Painter
 from repyolo.utils.system.files import atomic_path
 
 MOST_NAMED_CURVES = 10
+MOST_CURVES = 200
 MOST_NAMED_TICKS = 100
 
 
@@ -57,7 +58,7 @@ def _draw_curves(axes: Any, x: Numbers, curves: Numbers, labels: Sequence[str]) 
     present = np.flatnonzero(~np.isnan(curves[0])).tolist()
     mean: Numbers = curves[:, present].mean(1)
     named = 1 < len(present) <= MOST_NAMED_CURVES
-    lines = axes.plot(x, curves[:, present], linewidth=1, **({} if named else {"color": "0.75"}))
+    lines = axes.plot(x, curves[:, present[:MOST_CURVES]], linewidth=1, **({} if named else {"color": "0.75"}))
     lines = [*(lines if named else []), *axes.plot(x, mean, color="black", linewidth=2.5)]
     overall = labels[present[0]] if len(present) == 1 else f"mean of {len(present)} classes"
     axes.legend(
@@ -74,21 +75,21 @@ def draw_precision_recall(precision: Numbers, painter: Painter, path: Path) -> N
         axes.set(xlabel="recall", ylabel="precision", title=f"At IoU 0.5: AP50 {mean.mean():.3f}")
 
 
-def draw_f1(f1: Numbers, painter: Painter, path: Path) -> float:
-    """Returns the confidence threshold with the best mean F1."""
+def draw_f1(f1: Numbers, painter: Painter, path: Path) -> float | None:
+    """Returns the confidence threshold with the best mean F1, if any finds an object."""
     with chart(path, 7.5, 4.5, painter) as figure:
         axes = figure.subplots()
         mean = _draw_curves(axes, THRESHOLDS, f1, painter.labels)
         best = best_threshold(mean)
-        axes.axvline(best, color="black", linestyle=":")
-        axes.set(
-            xlabel="confidence", ylabel="F1", title=f"Best mean F1 {mean[1:].max():.3f}, at --conf-thres {best:.3g}"
-        )
+        axes.set(xlabel="confidence", ylabel="F1", title="No object was found")
+        if best:
+            axes.axvline(best, color="black", linestyle=":")
+            axes.set_title(f"Best mean F1 {mean[1:].max():.3f}, at --conf-thres {best:.3g}")
     return best
 
 
-def draw_confusion(matrix: Numbers, painter: Painter, threshold: float, path: Path) -> None:
-    labels = [*painter.labels, "background"]
+def draw_confusion(matrix: Numbers, classes: list[int], painter: Painter, threshold: float, path: Path) -> None:
+    labels = [*(painter.labels[index] for index in classes), "background"]
     side = min(4 + 0.12 * len(labels), 15)
     with chart(path, side + 1.2, side, painter) as figure:
         axes = figure.subplots()
@@ -128,7 +129,7 @@ def draw_box_sizes(fractions: Numbers, class_counts: Numbers, painter: Painter, 
         )
         for axis in (sizes.xaxis, sizes.yaxis):
             axis.set_major_formatter("{x:.0%}")
-        classes.bar(range(len(class_counts)), class_counts)
+        classes.stairs(class_counts, np.arange(len(class_counts) + 1) - 0.5, fill=True)
         classes.set(title="Boxes in each class")
         if len(class_counts) <= MOST_NAMED_TICKS:
             classes.set_xticks(

@@ -28,6 +28,7 @@ def describe(model: Detector) -> Checkpoint:
         "names": model.names,
         "anchors": model.head.anchors.tolist(),
         "img_size": model.img_size,
+        "held_out": model.held_out,
         "fused": [stage.name for stage in STAGES if not stage.pending(model)],
         "rewrites": model.rewrites,
         "bn_eps": {name: module.eps for name, module in model.named_modules() if isinstance(module, BatchNorm)},
@@ -62,7 +63,7 @@ def restore(checkpoint: Checkpoint, origin: object) -> Detector:
     try:
         with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away; leave the caller's stream be
             model = Detector(checkpoint["cfg"], checkpoint["names"], checkpoint["img_size"], origin)
-        weights = checkpoint["weights"]
+        weights, model.held_out = checkpoint["weights"], checkpoint.get("held_out", "")
         _take_stored_form(model, weights, checkpoint["rewrites"])
         _check_fit(model, weights, origin)
         model.load_state_dict(weights)

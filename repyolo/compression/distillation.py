@@ -31,7 +31,8 @@ class Teacher:
         """B x N x (5 + classes), decoded: what each of the student's predictions should be, in the loss's order."""
         height, width, stride = *pixels.shape[1:3], self._runtime.metadata.stride
         padded = F.pad(pixels, (0, 0, 0, -width % stride, 0, -height % stride), value=PADDING_GREY)
-        return self._runtime(padded.numpy())[:, self._counterparts(height, width)][..., self._columns]
+        decoded = self._runtime.forward(self._runtime.prepare(padded.numpy()))
+        return decoded[:, self._counterparts(height, width)][..., self._columns]
 
     def _find_counterparts(self, height: int, width: int) -> Tensor:
         """The teacher's row at the same place, on the level of the nearest stride, for the most similar anchor."""

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from repyolo.compression.simulation import most_sensitive_first
-from repyolo.evaluation.scoring import detect_split, in_order
+from repyolo.evaluation.scoring import Judge
 from repyolo.formats.runtimes.base import Runtime
 from repyolo.formats.writers.base import Export
 from repyolo.models.detector import Detector
@@ -15,7 +15,6 @@ from repyolo.utils.datasets import Split, load_dataset
 from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.datasets.names import match_classes
 from repyolo.utils.images import Canvases, Letterbox
-from repyolo.utils.metrics import Scorer
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import JobFailed, UserError
 
@@ -23,9 +22,9 @@ CALIBRATION_IMAGES = 128
 RANKING_IMAGES = 32
 
 
-def calibration_images(split: Split, size: tuple[int, int]) -> Canvases:
+def calibration_images(split: Split, size: tuple[int, int], bands: int = 3) -> Canvases:
     """From all through the split, prepared as they are for inference."""
-    samples = ImageStore(split, size).samples(CALIBRATION_IMAGES)
+    samples = ImageStore(split, size, bands=bands).samples(CALIBRATION_IMAGES)
     return np.stack([Letterbox.plan(split.size(index), size, None).apply(pixels) for index, pixels in samples])
 
 
@@ -36,9 +35,8 @@ class Quantisation:
         self._model, self._export, self._origin = model, export, origin
         dataset, _ = match_classes(load_dataset(export.options.data), model.names, origin)
         size = export.metadata.width, export.metadata.height
-        self._validation = ImageStore(dataset.splits["val"], size, cache=None)
-        self._scorer = Scorer(self._validation.split, len(model.names))
-        self._canvases = calibration_images(dataset.splits["train"], size)
+        self._judge = Judge(ImageStore(dataset.splits["val"], size, None, model.bands), len(model.names))
+        self._canvases = calibration_images(dataset.splits["train"], size, model.bands)
 
     def write(self, in_float: Runtime, attempt: Callable[[Export], Runtime]) -> str:
         """Call `attempt`, which writes an export and opens it, with ever more layers in float until the AP holds."""
@@ -75,4 +73,4 @@ class Quantisation:
         return most_sensitive_first(copy.deepcopy(self._model).requires_grad_(False), list(images))
 
     def _ap(self, runtime: Runtime) -> float:
-        return self._scorer(in_order(detect_split(runtime, self._validation))).ap
+        return self._judge(runtime).ap

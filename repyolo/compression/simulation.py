@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from repyolo.compression.rounding import balanced
-from repyolo.formats.runtimes.base import Metadata, Runtime
-from repyolo.formats.runtimes.pytorch import to_input
+from repyolo.formats.metadata import Metadata
+from repyolo.formats.runtimes.pytorch import OnTorchDevice, to_input
 from repyolo.models.common import replace_convs
 from repyolo.models.detector import Detector
 from repyolo.utils.images import Canvases
@@ -40,18 +40,19 @@ class RoundingConv2d(nn.Conv2d):
 
 def simulate_int8(model: Detector, target: str) -> None:
     """The model must be fused: it is the folded kernels that get rounded."""
-    replace_convs(model, lambda conv, _: RoundingConv2d(conv, symmetric=target in ("onnx", "engine")))
+    rounded = model if target == "openvino" else model.model[:-1]  # the other quantisers keep the head in float
+    replace_convs(rounded, lambda conv, _: RoundingConv2d(conv, symmetric=target in ("onnx", "engine")))
 
 
-class SimulatedRuntime(Runtime):
+class SimulatedRuntime(OnTorchDevice):
     """Takes a fused model over."""
 
     def __init__(self, model: Detector, device: torch.device, target: str) -> None:
-        self.metadata, self.device, self._model = Metadata.of(model), device, model.eval()
+        self.metadata, self.device, self._model = Metadata.of(model), str(device), model.eval()
         simulate_int8(model, target)
 
     def prepare(self, canvases: Canvases) -> Tensor:
-        return to_input(torch.from_numpy(canvases), self.device)
+        return to_input(torch.from_numpy(canvases), self.torch_device)
 
     @torch.inference_mode()
     def forward(self, prepared: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from repyolo.utils.metrics import FIGURES
+from repyolo.utils.metrics import FIGURES, Caps
 from repyolo.utils.system.console import table
 from repyolo.utils.system.timing import Timing
 
@@ -43,7 +43,9 @@ def render(results: dict[str, Any], per_class: bool) -> str:
     if per_class:
         by_name = [{one["name"]: one["ap"] for one in classes} for classes in column("classes")]
         lines += [_line(f"AP {name}", [aps.get(name) for aps in by_name]) for name in by_name[0]]
-    lines += [_line(title, column(key)) for key, title in FIGURES.items() if has_labels]
+    caps = Caps(results["max_det"], results["max_scored"])
+    titles = FIGURES | {"ar100": f"AR@{caps.scored}"}
+    lines += [_line(title, column(key)) for key, title in titles.items() if has_labels]
     lines.append(_line("FPS, network", column("fps"), ".1f", _share))
     lines.append(_line("FPS, image to boxes", column("image_to_boxes_fps"), ".1f", _share))
     for phase, title in PHASES.items():
@@ -60,6 +62,8 @@ def render(results: dict[str, Any], per_class: bool) -> str:
         f"{results['threads']} threads. Times are at batch 1: median ± half the interquartile range of "
         f"{models[0]['timings']['network']['rounds']} rounds."
     ]
+    if caps != Caps():
+        notes.append(f"These figures are for {caps}. COCO's are for 300 and 100.")
     if not has_labels:
         notes.append("These images have no labels. For COCO's evaluation server, zip and upload:")
         notes += [f"  {path}" for path in column("predictions")]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -13,28 +14,32 @@ import torch
 
 from repyolo.evaluation import comparison_table
 from repyolo.evaluation.scoring import detect_split, in_order
-from repyolo.formats import format_of, open_runtime
+from repyolo.formats import format_of
+from repyolo.formats.runtimes import open_runtime
 from repyolo.formats.runtimes.base import Runtime
 from repyolo.formats.runtimes.pytorch import TorchRuntime
 from repyolo.inference.multi_view import Augmented
-from repyolo.inference.result_files import write_yolo_text
+from repyolo.inference.result_files import write_class_list, write_yolo_text
 from repyolo.models.checkpoints.native import serialize
 from repyolo.models.detector import Detector
 from repyolo.models.fusion import STAGES
 from repyolo.options import ValOptions
-from repyolo.utils.boxes import Rows, Suppression
 from repyolo.utils.datasets import Dataset, Split, load_dataset
 from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.datasets.names import match_classes
-from repyolo.utils.images import Letterbox, Pixels, read_image
-from repyolo.utils.metrics import FIGURES, Scorer, coco_results
+from repyolo.utils.image_files import read_image
+from repyolo.utils.images import Letterbox, Pixels
+from repyolo.utils.metrics import FIGURES, Caps, Scorer, coco_results
+from repyolo.utils.nms import Rows, Suppression
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError
-from repyolo.utils.system.files import make_run_folder, unique_names, write_json, write_text
-from repyolo.utils.system.machine import select_device, synchronize
+from repyolo.utils.system.files import unique_names, write_json, write_text
+from repyolo.utils.system.machine import select_device
+from repyolo.utils.system.runs import make_run_folder, set_aside
 from repyolo.utils.system.timing import Job, Timing, time_in_turns
 from repyolo.weights import find_weights, load_model
 
+RESULTS = ("results.json", "comparison.png", "*_predictions.json", "labels", "labels_*")
 TIMED_IMAGES = 8
 SECONDS_TO_COMPARE, SECONDS_ALONE = 2.0, 0.5  # of timing, for each model
 
@@ -54,24 +59,26 @@ def run(options: ValOptions) -> dict[str, Any]:
     paths = [find_weights(name) for name in options.weights]
     candidates = _candidates(paths, options)
     split_name = options.task
-    dataset = load_dataset(options.data, [split_name])
+    dataset = load_dataset(options.data, [split_name], [one.runtime.metadata.held_out for one in candidates])
     views = [_view_for(candidate, dataset, options) for candidate in candidates]
     limits = [candidate.runtime.limit(options.img_size) for candidate in candidates]
     _pad_alike(candidates, limits)
     folder = make_run_folder(options.project, options.name, options.exist_ok)
 
     split = dataset.splits[split_name]
-    stores = {
-        limit: ImageStore(split, limit, cache=None if limits.count(limit) > 1 else False) for limit in set(limits)
-    }
+    set_aside(folder, RESULTS, {os.path.dirname(file) for file in split.files})
+    inputs = [(limit, one.runtime.metadata.bands) for one, limit in zip(candidates, limits, strict=True)]
+    stores = {key: ImageStore(split, key[0], None if inputs.count(key) > 1 else False, key[1]) for key in set(inputs)}
+    caps = Caps.of(views[0][0].splits[split_name], options.max_det)
     rows = []
-    for candidate, (view, classes), limit in zip(candidates, views, limits, strict=True):
-        found = _detect(candidate.runtime, stores[limit], classes, options)
-        row = _describe(candidate, limit) | _score(found, view, split_name, options)
+    for candidate, (view, classes), key in zip(candidates, views, inputs, strict=True):
+        found, split = in_order(_detect(candidate, stores[key], classes, caps, options), view.splits[split_name])
+        view = replace(view, splits={split_name: split})
+        row = _describe(candidate, key[0]) | _score(found, view, split_name, caps, options)
         rows.append(row | _save_detections(found, view, split_name, candidate.name, folder, options))
 
-    images = _timing_images(next(iter(stores.values())))
-    jobs = [_timed_job(candidate.runtime, images, limit) for candidate, limit in zip(candidates, limits, strict=True)]
+    images = {key: _timing_images(store) for key, store in stores.items()}
+    jobs = [_timed_job(one.runtime, images[key], key[0]) for one, key in zip(candidates, inputs, strict=True)]
     for row, timings in zip(rows, time_in_turns(jobs, SECONDS_TO_COMPARE if rows[1:] else SECONDS_ALONE), strict=True):
         row |= _speeds(timings)
 
@@ -79,6 +86,8 @@ def run(options: ValOptions) -> dict[str, Any]:
         "data": options.data,
         "split": split_name,
         "images": len(split),
+        "max_det": caps.detections,
+        "max_scored": caps.scored,
         "threads": torch.get_num_threads(),
         "models": rows,
     }
@@ -142,13 +151,21 @@ def _view_for(candidate: Candidate, dataset: Dataset, options: ValOptions) -> tu
     return view, classes
 
 
-def _detect(runtime: Runtime, store: ImageStore, classes: list[int] | None, options: ValOptions) -> list[Rows]:
+def _detect(
+    candidate: Candidate, store: ImageStore, classes: list[int] | None, caps: Caps, options: ValOptions
+) -> dict[int, Rows]:
+    if built_in := candidate.runtime.built_in_nms:
+        log.warning(
+            f"{candidate.name} is scored as it is, with its own NMS: confidence {built_in.conf_thres:g}, IoU "
+            f"{built_in.iou_thres:g} and {built_in.max_det} detections. That lowers its AP."
+        )
     suppression = Suppression(
-        options.conf_thres, options.iou_thres, options.max_det, classes, options.single_cls, not options.single_cls
+        options.conf_thres, options.iou_thres, caps.detections, classes, options.single_cls, not options.single_cls
     )
-    found = in_order(detect_split(runtime, store, suppression, options.batch_size))
-    for rows in found if options.single_cls else ():
-        rows[:, 5] = 0
+    found = detect_split(candidate.runtime, store, suppression, options.batch_size)
+    if options.single_cls:
+        for rows in found.values():
+            rows[:, 5] = 0
     return found
 
 
@@ -165,11 +182,11 @@ def _describe(candidate: Candidate, limit: tuple[int, int]) -> dict[str, Any]:
     }
 
 
-def _score(found: list[Rows], dataset: Dataset, split_name: str, options: ValOptions) -> dict[str, Any]:
+def _score(found: list[Rows], dataset: Dataset, split_name: str, caps: Caps, options: ValOptions) -> dict[str, Any]:
     split = dataset.splits[split_name]
     if not len(split.boxes):
         return dict.fromkeys(FIGURES) | {"classes": []}
-    scores = Scorer(split, len(dataset.names), options.evaluator)(found)
+    scores = Scorer(split, len(dataset.names), options.evaluator, caps)(found)
     counts = np.bincount(split.boxes["cls"], minlength=len(dataset.names))
     columns = zip(dataset.names, counts.tolist(), scores.class_ap.tolist(), scores.class_ap50.tolist(), strict=True)
     classes = [
@@ -190,18 +207,22 @@ def _save_detections(
     if options.save_txt:
         is_main = len(options.weights) == 1 and not candidate_name.startswith(("unfused", "+"))
         labels = folder / ("labels" if is_main else f"labels_{name}")
+        write_class_list(labels, dataset.names)
         _save_text(found, split, labels, options.save_conf)
         saved["labels"] = str(labels)
     return saved
 
 
 def _save_text(found: list[Rows], split: Split, folder: Path, with_confidence: bool) -> None:
-    for index, name in enumerate(unique_names(list(split.files))):
+    for index, name in enumerate(unique_names(list(split.files), reserved=["classes"])):
         write_yolo_text(folder / Path(name).with_suffix(".txt"), found[index], split.size(index), with_confidence)
 
 
 def _timing_images(store: ImageStore) -> list[Pixels]:
-    return [read_image(store.split.files[index], max(store.limit)) for index, _ in store.samples(TIMED_IMAGES)]
+    return [
+        read_image(store.split.files[index], 2 * max(store.limit), store.bands)
+        for index, _ in store.samples(TIMED_IMAGES)
+    ]
 
 
 def _timed_job(runtime: Runtime, images: list[Pixels], limit: tuple[int, int]) -> Job:
@@ -211,12 +232,12 @@ def _timed_job(runtime: Runtime, images: list[Pixels], limit: tuple[int, int]) -
         image = images[round_number % len(images)]
         letterbox = Letterbox.plan((image.shape[1], image.shape[0]), limit, None)
         prepared = runtime.prepare(letterbox.apply(image)[None])
-        synchronize(runtime.device)
+        runtime.synchronize()
         yield "preprocess"
         decoded = runtime.forward(prepared)
-        synchronize(runtime.device)
+        runtime.synchronize()
         yield "network"
-        letterbox.to_source(Suppression()(decoded[0])[:, :4])
+        letterbox.to_source(runtime.suppress(decoded, Suppression())[0][:, :4])
         yield "nms"
 
     return job

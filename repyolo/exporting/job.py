@@ -1,28 +1,29 @@
 """export.py: fold a checkpoint stage by stage, write each format, and keep only what matches the unfused model."""
 
 import copy
-import io
-import logging
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from repyolo.compression.int8 import Quantisation
 from repyolo.exporting.check import check_export
-from repyolo.formats import format_of, get_format
+from repyolo.exporting.folding import fuse_and_check
+from repyolo.formats import format_of
 from repyolo.formats.agreement import FLOAT32_TOLERANCE, Difference, probe_images
-from repyolo.formats.runtimes.base import Runtime, input_size
+from repyolo.formats.metadata import input_size
+from repyolo.formats.runtimes import runtime_class
+from repyolo.formats.runtimes.base import Runtime
 from repyolo.formats.runtimes.pytorch import reference_output
-from repyolo.formats.writers.base import Export, Format
+from repyolo.formats.writers import get_writer
+from repyolo.formats.writers.base import Export, Writer
 from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.models.detector import Detector
-from repyolo.models.fusion import STAGES
-from repyolo.options import EXPORT_NAMES, ExportOptions, flag_name
+from repyolo.options import EXPORT_NAMES, NMS_OPTIONS, ExportOptions, flag_name
 from repyolo.utils.images import Canvases
-from repyolo.utils.system.console import log, table
+from repyolo.utils.system.console import log, quietly
 from repyolo.utils.system.errors import JobFailed, UserError
 from repyolo.weights import find_weights, load_model
 
@@ -31,8 +32,9 @@ FOR_ALL_FORMATS = FOR_CHECKPOINTS | {"layout", "grid", "ungroup", "data", "max_d
 
 
 def run(options: ExportOptions) -> list[Path]:
+    options = _without_idle_nms_flags(options)
     names = list(dict.fromkeys(options.format or (["pt", "onnx"] if options.fuse else ["onnx"])))
-    formats = {name: get_format(name) for name in names if name != "pt"}
+    formats = {name: get_writer(name) for name in names if name != "pt"}
     _refuse_idle_flags(options, formats)
     weights = find_weights(options.weights)
     if format_of(weights):
@@ -43,7 +45,7 @@ def run(options: ExportOptions) -> list[Path]:
     if unfused.fused:
         log.info(f"{weights} is already fused: there is nothing to fold.")
     elif options.fuse:
-        fuse_and_check(model, probe_images(*size), weights)
+        fuse_and_check(model, weights)
 
     # Official weights lie in the cache; their exports belong where the user is.
     folder = weights.parent if weights == Path(options.weights).expanduser() else Path()
@@ -51,7 +53,7 @@ def run(options: ExportOptions) -> list[Path]:
         notes = {}
         if "pt" in names and not unfused.fused:
             path = staging / f"{weights.stem}.{'fused' if options.fuse else 'unfused'}.pt"
-            notes[path] = _write_checkpoint(model, path, unfused, probe_images(*size))
+            notes[path] = _write_checkpoint(model, path, unfused, probe_images(*size, bands=model.bands))
         export = Export(model, options, size)
         quantisation = Quantisation(model, export, weights) if options.int8 else None
         for name, kind in formats.items():
@@ -64,7 +66,15 @@ def run(options: ExportOptions) -> list[Path]:
     return [folder / path.name for path in notes]
 
 
-def _refuse_idle_flags(options: ExportOptions, formats: dict[str, Format]) -> None:
+def _without_idle_nms_flags(options: ExportOptions) -> ExportOptions:
+    """YOLOv7 ignores them, so its users' scripts often have them."""
+    idle = [] if options.end2end else [name for name in NMS_OPTIONS if name in options.changed()]
+    if idle:
+        log.warning(f"{', '.join(map(flag_name, idle))}: unused, since there is no NMS without --end2end.")
+    return replace(options, **{name: getattr(ExportOptions, name) for name in idle})
+
+
+def _refuse_idle_flags(options: ExportOptions, formats: dict[str, Writer]) -> None:
     given = {name for name, value in options.changed().items() if (name, value) != ("device", "cpu")}
     accepted = {name: FOR_ALL_FORMATS | kind.flags for name, kind in formats.items()} or {"pt": FOR_CHECKPOINTS}
     for name, flags in accepted.items():
@@ -94,25 +104,25 @@ def _move_into(path: Path, folder: Path) -> None:
 
 def _write_checkpoint(model: Detector, path: Path, unfused: Detector, images: Canvases) -> str:
     save_checkpoint(model, path)
-    difference = Difference.between(reference_output(load_model(path), images), reference_output(unfused, images))
-    if not difference.within(FLOAT32_TOLERANCE):
+    found = reference_output(load_model(path), images)
+    if not (difference := Difference.between(found, reference_output(model, images))).within(FLOAT32_TOLERANCE):
         raise JobFailed(f"{path.name}: read back, its output differs by {difference}. Nothing was written.")
-    return f"differs by {difference}"
+    return f"differs by {Difference.between(found, reference_output(unfused, images))}"
 
 
 def _write_export(
-    name: str, kind: Format, export: Export, path: Path, unfused: Detector, quantisation: Quantisation | None
+    name: str, kind: Writer, export: Export, path: Path, unfused: Detector, quantisation: Quantisation | None
 ) -> str:
     device = export.options.device if "device" in kind.flags else "cpu"
 
     def write(version: Export, destination: Path) -> None:
-        with _quietly():
+        with quietly():
             kind.write(version, destination)
 
     def attempt(version: Export) -> Runtime:
         shutil.rmtree(path, ignore_errors=True)
         write(version, path)
-        return kind.runtime(path, device, "float32")
+        return runtime_class(name)(path, device, "float32")
 
     log.info(f"Exporting {name}...")
     try:
@@ -121,44 +131,11 @@ def _write_export(
         write(export, plain)
         if obstacle := kind.obstacle():
             return f"NOT RUN OR COMPARED, because {obstacle}. Check it there with val.py."
-        difference = check_export(kind, plain, export.metadata, unfused, device)
+        difference = check_export(runtime_class(name), plain, export.metadata, unfused, device)
         if quantisation:
-            return quantisation.write(kind.runtime(plain, device, "float32"), attempt)
+            return quantisation.write(runtime_class(name)(plain, device, "float32"), attempt)
         return f"differs by {difference}"
     except Exception as error:  # each converter has its own kinds
         if isinstance(error, UserError) and not isinstance(error, JobFailed):
             raise
         raise JobFailed(f"The {name} export failed, so nothing was written: {str(error).strip()[:1500]}") from error
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Converters narrate at length, about things that the comparison settles."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
-
-
-def fuse_and_check(model: Detector, images: Canvases, origin: Path) -> None:
-    expected = reference_output(model, images)
-    rows = [
-        ["stage", "layers folded", "parameters", "largest difference"],
-        ["unfused", "", f"{model.parameter_count():,}", ""],
-    ]
-    for stage in STAGES:
-        folded = stage.apply(model)
-        difference = Difference.between(reference_output(model, images), expected)
-        rows.append([stage.title, str(folded), f"{model.parameter_count():,}", str(difference)])
-        if not difference.within(FLOAT32_TOLERANCE):
-            log.info(table(rows))
-            cause = "" if expected.isfinite().all() else " The unfused model's own output is not finite."
-            raise JobFailed(
-                f"{origin}: after folding {stage.title} the output differs by {difference}; "
-                f"the tolerance is {FLOAT32_TOLERANCE}. Nothing was written.{cause}"
-            )
-    log.info(f"{table(rows)}\nThe tolerance is {FLOAT32_TOLERANCE}.")

@@ -1,11 +1,10 @@
 """Test-time augmentation."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from repyolo.formats.runtimes.base import Runtime
 from repyolo.utils.images import Canvases, Letterbox
+from repyolo.utils.nms import Decoded
 from repyolo.utils.system.errors import UserError
 
 VIEWS = ((1.0, False), (0.83, True), (0.67, False))  # scale and mirroring, as in YOLOv7
@@ -23,20 +22,20 @@ class Augmented(Runtime):
     def prepare(self, canvases: Canvases) -> Canvases:
         return canvases
 
-    def forward(self, prepared: Canvases) -> Tensor:
+    def forward(self, prepared: Canvases) -> Decoded:
         height, width = prepared.shape[1:3]
         pooled = []
         for scale, mirrored in VIEWS:
             view = self.letterbox((width, height), (round(width * scale), round(height * scale)))
             canvases = np.stack([view.apply(canvas[:, ::-1].copy() if mirrored else canvas) for canvas in prepared])
             pooled.append(_undo(self.inner(canvases), view, mirrored))
-        return torch.cat(pooled, 1)
+        return np.concatenate(pooled, 1)
 
 
-def _undo(decoded: Tensor, view: Letterbox, mirrored: bool) -> Tensor:
-    decoded = decoded.clone()
-    decoded[..., :2] -= decoded.new_tensor(view.corner)
-    decoded[..., :4] *= decoded.new_tensor(view.source * 2) / decoded.new_tensor(view.scaled * 2)
+def _undo(decoded: Decoded, view: Letterbox, mirrored: bool) -> Decoded:
+    decoded = decoded.copy()
+    decoded[..., :2] -= view.corner
+    decoded[..., :4] *= np.divide(view.source * 2, view.scaled * 2)
     if mirrored:
         decoded[..., 0] = view.source[0] - decoded[..., 0]
     return decoded

@@ -1,26 +1,21 @@
 """Images in, boxes out."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, overload
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from repyolo.formats import open_runtime
-from repyolo.inference.multi_view import Augmented
-from repyolo.inference.tiling import merge_tiles, tiles
-from repyolo.utils.boxes import Rows, Suppression
-from repyolo.utils.images import Letterbox, Pixels, batches_by_canvas, read_image_and_size, to_pixels
+from repyolo.formats.runtimes import open_runtime
+from repyolo.formats.runtimes.base import Runtime
+from repyolo.inference.finder import Finder, Source
+from repyolo.options import PredictorOptions
+from repyolo.utils.nms import Rows
 from repyolo.utils.system.errors import UserError, suggest
-from repyolo.utils.system.machine import keep_freed_memory
 from repyolo.utils.system.threads import map_ahead
-
-Source = str | os.PathLike[str] | NDArray[Any] | Image.Image
 
 
 @dataclass(frozen=True)
@@ -40,119 +35,73 @@ class Detections:
         return [self.names[index] for index in self.class_id]
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """An image as the network's inputs: the whole of it, then any tiles, each with its corner in the image."""
-
-    size: tuple[int, int]
-    views: list[tuple[Pixels, Letterbox, tuple[int, int]]]
+_SETTINGS = {declared.name: declared.name for declared in fields(PredictorOptions)}
+_SETTINGS |= {"conf": "conf_thres", "iou": "iou_thres", "agnostic": "agnostic_nms"}  # as on YOLOv7's hub model
+_FIXED = ("device", "precision")
 
 
 class Predictor:
     """Runs a checkpoint or an export on paths, PIL images, and NumPy arrays that are H x W x 3, uint8 and RGB.
 
-    Arrays from OpenCV are BGR: pass `bgr=True`. The other arguments are detect.py's flags.
+    Arrays from OpenCV are BGR: pass `bgr=True`. The other keywords are detect.py's flags: img_size, conf_thres,
+    iou_thres, max_det, classes, agnostic_nms, augment, tile, device, precision and batch_size. They are attributes
+    too, and all but `device` and `precision` may be assigned to. Threads may share one Predictor.
     """
 
-    def __init__(
-        self,
-        weights: str | Path,
-        *,
-        img_size: int | Sequence[int] | None = None,
-        conf_thres: float = 0.25,
-        iou_thres: float = 0.45,
-        max_det: int = 300,
-        classes: Iterable[int | str] | None = None,
-        agnostic_nms: bool = False,
-        augment: bool = False,
-        tile: bool = False,
-        bgr: bool = False,
-        device: str | int = "",
-        precision: str = "auto",
-        batch_size: int | None = None,
-    ) -> None:
-        keep_freed_memory()
-        runtime = open_runtime(weights, str(device), precision)
-        self.runtime = Augmented(runtime) if augment else runtime
-        self.names, self.tile, self.bgr = runtime.metadata.names, tile, bgr
-        self.limit = runtime.limit([img_size] if isinstance(img_size, int) else list(img_size or ()))
-        self.batch_size = batch_size or runtime.batch_size(self.limit)
-        chosen = None if classes is None else [self._class_id(one) for one in classes]
-        self.suppression = Suppression(conf_thres, iou_thres, max_det, chosen, agnostic_nms)
+    names: list[str]
+    bgr: bool
+    runtime: Runtime
+    _finder: Finder
 
-    def _class_id(self, given: int | str) -> int:
-        if given in self.names:
-            return self.names.index(str(given))
-        if str(given).isdigit() and int(given) < len(self.names):
-            return int(given)
-        raise UserError(
-            f"--classes {given}: the model has classes 0 to {len(self.names) - 1}. {suggest(given, self.names)}"
-        )
+    def __init__(self, weights: str | Path, *, bgr: bool = False, **options: Any) -> None:
+        checked = PredictorOptions.from_keywords(options, "Predictor")
+        runtime = open_runtime(weights, checked.device, checked.precision)
+        vars(self).update(runtime=runtime, names=runtime.metadata.names, bgr=bgr, _finder=Finder(runtime, checked))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SETTINGS:
+            raise AttributeError(f"'Predictor' object has no attribute {name!r}")
+        name = _SETTINGS[name]
+        holders = (self.runtime, self._finder.suppression) if name != "batch_size" else (self._finder,)
+        return getattr(next((one for one in holders if hasattr(one, name)), self._finder.options), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("names", "bgr"):
+            vars(self)[name] = value
+        elif name in _SETTINGS and name not in _FIXED:
+            vars(self)["_finder"] = self._finder_with({_SETTINGS[name]: value})
+        else:  # it would be ignored
+            hint = "Make a new one." if name in _FIXED else suggest(name, _SETTINGS)
+            raise UserError(f"'{name}' of a Predictor cannot be set. {hint}")
+
+    def _finder_with(self, changes: dict[str, Any]) -> Finder:
+        return Finder(self.runtime, PredictorOptions.from_keywords(asdict(self._finder.options) | changes, "Predictor"))
 
     @overload
     def __call__(self, images: Source) -> Detections: ...
     @overload
     def __call__(self, images: list[Any] | tuple[Any, ...]) -> list[Detections]: ...
     def __call__(self, images: Source | list[Any] | tuple[Any, ...]) -> Detections | list[Detections]:
+        finder = self._finder
         if isinstance(images, list | tuple):
-            return list(self.stream(images))
-        return self._result(self.find([self.prepare(images)])[0])
+            return list(self._stream(images, finder))
+        return self._result(finder.find([finder.prepare(images, self.bgr)])[0])
 
     def stream(self, images: Iterable[Source]) -> Iterator[Detections]:
         """Results in order, reading ahead and in batches, without holding all of the images."""
+        # By the time that an image is read, its caller may have filled the same buffer with the next.
+        return self._stream(
+            (one.copy() if isinstance(one, np.ndarray | Image.Image) else one for one in images), self._finder
+        )
+
+    def _stream(self, images: Iterable[Source], finder: Finder) -> Iterator[Detections]:
         batch = []
-        for prepared in map_ahead(self.prepare, images):
+        for prepared in map_ahead(lambda image: finder.prepare(image, self.bgr), images):
             batch.append(prepared)
-            if len(batch) == self.batch_size:
-                yield from map(self._result, self.find(batch))
+            if len(batch) == finder.batch_size:
+                yield from map(self._result, finder.find(batch))
                 batch = []
-        yield from map(self._result, self.find(batch))
+        yield from map(self._result, finder.find(batch))
 
     def _result(self, rows: Rows) -> Detections:
         return Detections(rows[:, :4].copy(), rows[:, 4].copy(), rows[:, 5].astype(np.int64), self.names)
-
-    def prepare(self, image: Source) -> Prepared:
-        """Everything before the network. Safe to call from several threads."""
-        if isinstance(image, str | os.PathLike):
-            pixels, size = read_image_and_size(Path(image).expanduser(), None if self.tile else max(self.limit))
-        else:
-            pixels = to_pixels(image) if isinstance(image, Image.Image) else _checked(image)
-            size = pixels.shape[1], pixels.shape[0]
-        whole = self.runtime.letterbox(size, self.limit)
-        views = [(whole.apply(pixels), whole, (0, 0))]
-        for left, top, right, bottom in tiles(size, self.limit) if self.tile else ():
-            part = self.runtime.letterbox((right - left, bottom - top), self.limit)
-            views.append((part.apply(pixels[top:bottom, left:right]), part, (left, top)))
-        for canvas, _, _ in views if self.bgr and isinstance(image, np.ndarray) else ():
-            cv2.cvtColor(canvas, cv2.COLOR_BGR2RGB, dst=canvas)
-        return Prepared(size, views)
-
-    def find(self, images: Sequence[Prepared]) -> list[Rows]:
-        """The network and NMS, on batches of views that have one shape."""
-        views = [view for image in images for view in image.views]
-        found: dict[int, Rows] = {}
-        for batch in batches_by_canvas([letterbox for _, letterbox, _ in views], self.batch_size):
-            canvases = np.stack([views[index][0] for index in batch])
-            for index, rows in zip(batch, self.runtime.detect(canvases, self.suppression), strict=True):
-                _, letterbox, corner = views[index]
-                rows[:, :4] = letterbox.to_source(rows[:, :4]) + corner * 2
-                found[index] = rows[
-                    (rows[:, 2:4] > rows[:, :2]).all(1)
-                ]  # a box that lay in the padding has no size now
-
-        results, in_order = [], (found[index] for index in range(len(views)))
-        for image in images:
-            whole, *parts = (next(in_order) for _ in image.views)
-            results.append(merge_tiles(whole, parts, image.size, self.limit, self.suppression) if parts else whole)
-        return results
-
-
-def _checked(array: Any) -> Pixels:
-    if not isinstance(array, np.ndarray):
-        raise UserError(f"expected a path, a PIL image, a NumPy array or a list of them, not {type(array).__name__}.")
-    if array.dtype != np.uint8 or not array.size or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
-        raise UserError(
-            f"an array must be uint8 and height x width x 3, not {array.dtype} {array.shape}. Give a batch as a list."
-        )
-    channels = np.atleast_3d(array)
-    return np.ascontiguousarray(channels.repeat(3, 2) if channels.shape[2] == 1 else channels[..., :3])

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from repyolo.utils.boxes import Rows
+from repyolo.utils.nms import Rows
 from repyolo.utils.system.files import atomic_path, write_text
 
 Record = dict[str, Any]
@@ -24,6 +24,11 @@ def write_yolo_text(path: Path, rows: Rows, size: tuple[int, int], with_confiden
             :, : 6 if with_confidence else 5
         ]
         write_text(path, "".join(" ".join(f"{value:g}" for value in row) + "\n" for row in columns.tolist()))
+
+
+def write_class_list(folder: Path, names: list[str]) -> None:
+    """Where labelling tools and `--data` look for it."""
+    write_text(folder / "classes.txt", "".join(" ".join(name.splitlines()) + "\n" for name in names))
 
 
 def records(source: str, frame: int, rows: Rows, names: list[str]) -> Iterator[Record]:

@@ -1,9 +1,5 @@
 """`train.py --check-data`: what a dataset holds, and all that is wrong with it."""
 
-import hashlib
-import os
-from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +8,15 @@ import numpy as np
 from repyolo.options import TrainOptions
 from repyolo.utils.datasets import Dataset, Split, read_dataset
 from repyolo.utils.datasets.image_store import ImageStore
-from repyolo.utils.datasets.loading import report
-from repyolo.utils.datasets.records import CROWD, DIFFICULT, Problem
+from repyolo.utils.datasets.loading import count_left_out, report
+from repyolo.utils.datasets.records import CROWD, DIFFICULT
+from repyolo.utils.datasets.splitting import NEAR_DUPLICATE
 from repyolo.utils.drawing import Painter, contact_sheet
-from repyolo.utils.images import write_image
+from repyolo.utils.image_files import write_image
 from repyolo.utils.plots import draw_box_sizes
 from repyolo.utils.system.console import log, table
-from repyolo.utils.system.files import make_run_folder, write_json
+from repyolo.utils.system.files import write_json
+from repyolo.utils.system.runs import make_run_folder
 
 SAMPLES, SAMPLE_SIZE = 16, 480
 
@@ -26,39 +24,24 @@ SAMPLES, SAMPLE_SIZE = 16, 480
 def check_data(options: TrainOptions) -> Path:
     dataset = read_dataset(options.data)
     dataset = dataset.as_one_class() if options.single_cls else dataset
-    shared = shared_images(dataset.splits["train"], dataset.splits["val"])
-    leaks = [
-        Problem(False, val, f"this validation image is also in the training split, as {train}") for train, val in shared
-    ]
-    dataset = replace(dataset, problems=dataset.problems + leaks)
-
     folder = make_run_folder(options.project, options.name, options.exist_ok)
     splits = {name: _counts(split, dataset.names) for name, split in dataset.splits.items()}
-    left_out = Counter(problem.left_out for problem in dataset.problems)
+    left_out = count_left_out(dataset.problems)
+    twins = [[*one.files, one.where] for one in dataset.problems if NEAR_DUPLICATE in one.message]
+    train, val = (set(dataset.splits[name].files) for name in ("train", "val"))
     summary = {
         "names": dataset.names,
-        "splits": splits,
+        "splits": {name: counts | {"origin": dataset.origins[name]} for name, counts in splits.items()},
         "left_out": {"images": left_out["image"], "boxes": left_out["box"]},
-        "in_train_and_val": shared,
+        "in_train_and_val": [pair for pair in twins if pair[0] in train and pair[1] in val],
         "problems": [problem._asdict() for problem in dataset.problems],
+        "not_used": [{"reason": note.message, "files": note.files} for note in dataset.notes],
     }
     write_json(folder / "dataset.json", summary)
     _draw(dataset, folder)
     log.info(f"{_table(splits, dataset.names)}\n\nProblems: {len(dataset.problems):,}. The report is in {folder}")
-    report(dataset.problems, limit=None)
+    report(dataset, limit=None)
     return folder
-
-
-def shared_images(train: Split, val: Split) -> list[tuple[str, str]]:
-    """Pairs of files with the same bytes. Only files whose length occurs in both splits are read."""
-    lengths = [{file: os.path.getsize(file) for file in split.files} for split in (train, val)]
-    common = set(lengths[0].values()) & set(lengths[1].values())
-    train_digests, val_digests = (
-        [(hashlib.sha256(Path(file).read_bytes()).digest(), file) for file, length in files.items() if length in common]
-        for files in lengths
-    )
-    in_train = dict(train_digests)
-    return [(in_train[digest], file) for digest, file in val_digests if digest in in_train]
 
 
 def _counts(split: Split, names: list[str]) -> dict[str, Any]:
@@ -71,6 +54,7 @@ def _counts(split: Split, names: list[str]) -> dict[str, Any]:
         "background_images": int((split.counts == 0).sum()),
         "crowd_boxes": int((split.boxes["kind"] == CROWD).sum()),
         "difficult_boxes": int((split.boxes["kind"] == DIFFICULT).sum()),
+        "ignored_regions": len(split.regions),
         "classes": [{"name": name, "images": int(images[i]), "boxes": int(boxes[i])} for i, name in enumerate(names)],
     }
 

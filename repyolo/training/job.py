@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from repyolo.compression.pruning import prune
-from repyolo.formats.runtimes.base import input_size
+from repyolo.formats.metadata import input_size
 from repyolo.models.checkpoints.native import restore
 from repyolo.models.detector import Detector
 from repyolo.options import TrainOptions
@@ -18,7 +18,7 @@ from repyolo.training.model_setup import starting_model, suit_anchors
 from repyolo.training.pictures import draw_batch, draw_results
 from repyolo.training.ranks import Ranks, join_ranks, launch
 from repyolo.training.recipe import FEW_IMAGES, Recipe, choose_recipe, is_long_run, read_hyp
-from repyolo.training.record import Progress, RunFolder
+from repyolo.training.record import RESULTS, Progress, RunFolder
 from repyolo.training.resuming import find_last, read_last, resumed_options
 from repyolo.training.step import Stepper
 from repyolo.training.trainer import Trainer
@@ -26,12 +26,14 @@ from repyolo.utils.datasets import Dataset, load_dataset
 from repyolo.utils.datasets.archives import download_dataset
 from repyolo.utils.datasets.batches import BatchLoader, Planner, Renderer
 from repyolo.utils.datasets.image_store import ImageStore
-from repyolo.utils.datasets.names import match_classes
+from repyolo.utils.datasets.names import adopt_names, match_classes
 from repyolo.utils.drawing import Painter
+from repyolo.utils.metrics import Caps
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError
-from repyolo.utils.system.files import find_shipped, make_run_folder, remove_partials
+from repyolo.utils.system.files import find_shipped, remove_partials
 from repyolo.utils.system.machine import core_count, gpu_numbers
+from repyolo.utils.system.runs import make_run_folder, set_aside
 from repyolo.weights import find_weights
 
 QAT_EPOCHS = 10
@@ -70,7 +72,7 @@ def train(options: TrainOptions) -> Path:
     if (processes := len(gpu_numbers(options.device))) > 1 and "WORLD_SIZE" not in os.environ:
         return launch(options, processes)
     try:
-        with join_ranks(options.device) as ranks:
+        with join_ranks(options.device) as ranks, torch.random.fork_rng(devices=[]):  # the host's stream stays
             start = _resume(options, ranks) if options.resume else _begin(options, ranks)
             _finish(start, ranks, started)
     except (RuntimeError, MemoryError) as error:
@@ -93,8 +95,9 @@ def _begin(options: TrainOptions, ranks: Ranks) -> Start:
         raise UserError("--patience watches the AP of each epoch, which --notest does not compute. Give only one.")
     with ranks.one_per_machine_first():
         dataset = _dataset(options)
-        torch.manual_seed(options.seed)
-        model, knows_classes = starting_model(options, dataset.names, hyp.get("anchors", 0))
+        torch.default_generator.manual_seed(options.seed)
+        model, knows_classes = starting_model(options, dataset, hyp.get("anchors", 0))
+        dataset, model.held_out = adopt_names(dataset, model.names), dataset.held_out
         teacher = options.teacher or (options.weights if options.prune or options.qat else "")
         teacher = teacher and str(find_weights(teacher).absolute())
     if (options.prune or options.qat) and not knows_classes:
@@ -124,10 +127,17 @@ def _begin(options: TrainOptions, ranks: Ranks) -> Start:
 
     data = str(find_shipped(options.data, "data").absolute())  # so that --resume works from any folder
     settled = replace(settled, data=data, teacher=teacher, epochs=options.epochs if options.time else epochs)
-    path = ranks.from_leader(
-        make_run_folder(options.project, options.name, options.exist_ok) if ranks.leads else Path()
-    )
+    path, settled = ranks.from_leader(_new_folder(settled) if ranks.leads else (Path(), settled))
     return Start(RunFolder(path, settled, recipe), model, dataset, Progress(epochs), knows_classes=knows_classes)
+
+
+def _new_folder(options: TrainOptions) -> tuple[Path, TrainOptions]:
+    """With the options, since the teacher may be among the results that are set aside."""
+    path = make_run_folder(options.project, options.name, options.exist_ok)
+    earlier, teacher = set_aside(path, RESULTS), Path(options.teacher)
+    if earlier and options.teacher and not teacher.exists():
+        options = replace(options, teacher=str(earlier.resolve() / teacher.resolve().relative_to(path.resolve())))
+    return path, options
 
 
 def _resume(given: TrainOptions, ranks: Ranks) -> Start:
@@ -144,6 +154,7 @@ def _resume(given: TrainOptions, ranks: Ranks) -> Start:
     model = restore(checkpoint, last)
     with ranks.one_per_machine_first():
         dataset, _ = match_classes(_dataset(options), model.names, last)
+    model.held_out = dataset.held_out
     in_place = last.parent.name == "weights"  # a copy that lies elsewhere continues in a new folder
     path = (
         last.absolute().parents[1] if in_place or not ranks.leads else make_run_folder(given.project, given.name, False)
@@ -173,7 +184,7 @@ def build_trainer(start: Start, ranks: Ranks, started: float) -> Trainer:
     if start.state:
         stepper.restore(start.state)
     training, validation = (
-        ImageStore(splits[split], (size, size), options.cache_images or None)
+        ImageStore(splits[split], (size, size), options.cache_images or None, start.model.bands)
         for split, size in zip(("train", "val"), options.img_size, strict=True)
     )
     planner = Planner(training, options.batch_size, start.model.stride, options.seed, options.rect, options.multi_scale)
@@ -190,6 +201,9 @@ def _finish(start: Start, ranks: Ranks, started: float) -> None:
         f"  {folder.recipe.optimizer}, batch {folder.options.batch_size}, {precision} on "
         f"{f'{ranks.count} x ' if ranks.count > 1 else ''}{ranks.device.type}; writing to {folder.path}"
     )
+    if trainer.judge.scorer.caps != Caps():
+        log.info(f"  The images are crowded, so AP is for {trainer.judge.scorer.caps}.")
+    trainer.reconsider_best()
     if ranks.leads:
         folder.write_settings()
         if start.state:

@@ -11,7 +11,8 @@ from repyolo.models.detector import Detector
 from repyolo.options import TrainOptions
 from repyolo.training.recipe import Recipe
 from repyolo.utils.anchors import fit_anchors, reachable_share
-from repyolo.utils.datasets.records import CROWD, Split
+from repyolo.utils.datasets.names import adopt_names
+from repyolo.utils.datasets.records import CROWD, Dataset, Split
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError
 from repyolo.weights import load_model, read_imagenet_weights
@@ -21,7 +22,7 @@ DEFAULT_IMAGENET_CFG = "yolov7-repvgg-a0"
 ENOUGH_REACHABLE = 0.98
 
 
-def starting_model(options: TrainOptions, names: list[str], anchors_per_level: int) -> tuple[Detector, bool]:
+def starting_model(options: TrainOptions, dataset: Dataset, anchors_per_level: int) -> tuple[Detector, bool]:
     """The model, and whether its head already knows all of the classes."""
     backbone = read_imagenet_weights(options.weights) if options.weights else {}
     source = load_model(options.weights) if options.weights and not backbone else None
@@ -29,6 +30,7 @@ def starting_model(options: TrainOptions, names: list[str], anchors_per_level: i
     cfg = source.cfg if source is not None and not options.cfg else read_cfg(cfg_name)
     if anchors_per_level:
         cfg = cfg | {"anchors": anchors_per_level}
+    names = (adopt_names(dataset, source.names) if source else dataset).names
     model = Detector(cfg, names, None if source is None else source.img_size, origin=cfg_name)
 
     if source is not None:

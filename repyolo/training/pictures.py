@@ -4,15 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from repyolo.evaluation.scoring import detect_split, in_order
-from repyolo.formats.runtimes.pytorch import TorchRuntime
+from repyolo.evaluation.scoring import in_order
 from repyolo.training.trainer import Trainer
 from repyolo.utils import curves, plots
-from repyolo.utils.boxes import Rows
 from repyolo.utils.datasets.batches import Batch
 from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.drawing import Painter, contact_sheet
-from repyolo.utils.images import write_image
+from repyolo.utils.image_files import write_image
+from repyolo.utils.nms import Rows, Suppression
 from repyolo.utils.system.console import log
 from repyolo.weights import load_model
 
@@ -29,24 +28,27 @@ def draw_batch(batch: Batch, painter: Painter, path: Path) -> None:
 
 def draw_results(trainer: Trainer, painter: Painter) -> None:
     """The curves of the whole run, and what its best epoch found."""
-    folder, split, class_count = trainer.folder.path, trainer.validation.split, len(painter.labels)
+    folder, store, class_count = trainer.folder.path, trainer.judge.store, len(painter.labels)
     plots.draw_history(trainer.done.history, folder / "results.png")
     if trainer.best_result is None and trainer.folder.best.exists():  # the best epoch was before --resume
-        runtime = TorchRuntime(load_model(trainer.folder.best).fuse(), trainer.ranks.device)
-        found = in_order(detect_split(runtime, trainer.validation))
-        trainer.best_result = trainer.scorer(found), found
+        found = trainer.detect(load_model(trainer.folder.best))
+        trainer.best_result = trainer.judge.score(found), found
     if trainer.best_result is None or trainer.best_result[0].figures["ap"] is None:
         return
     scores, found = trainer.best_result
-    plots.draw_precision_recall(scores.precision[0], painter, folder / "precision_recall.png")
-    threshold = plots.draw_f1(curves.f1_curves(found, split, class_count), painter, folder / "f1.png")
-    matrix = curves.confusion(found, split, class_count, threshold)
-    plots.draw_confusion(matrix, painter, threshold, folder / "confusion_matrix.png")
-    _draw_samples(trainer.validation, found, threshold, painter, folder)
-    log.info(f"F1 is best at --conf-thres {threshold:.3g}")
+    rows, split = in_order(found, store.split)
+    plots.draw_precision_recall(scores.precision50, painter, folder / "precision_recall.png")
+    advised = plots.draw_f1(curves.f1_curves(rows, split, class_count), painter, folder / "f1.png")
+    threshold = advised or Suppression.conf_thres
+    classes = curves.commonest_classes(split, class_count)
+    plots.draw_confusion(
+        curves.confusion(rows, split, classes, threshold), classes, painter, threshold, folder / "confusion_matrix.png"
+    )
+    _draw_samples(store, found, threshold, painter, folder)
+    log.info(f"F1 is best at --conf-thres {advised:.3g}" if advised else "No object was found, at any threshold.")
 
 
-def _draw_samples(store: ImageStore, found: list[Rows], threshold: float, painter: Painter, folder: Path) -> None:
+def _draw_samples(store: ImageStore, found: dict[int, Rows], threshold: float, painter: Painter, folder: Path) -> None:
     labelled, predicted = [], []
     for index, pixels in store.samples(SAMPLES):
         labelled.append(painter.with_objects(pixels, store.objects(index)))

@@ -99,6 +99,15 @@ def launch(options: TrainOptions, processes: int) -> Path:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
     search_path = [str(Path(repyolo.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
-    if subprocess.call([*torchrun, "-m", "--", "repyolo", "train", *as_arguments(options)], env=environment):
+    with subprocess.Popen(
+        [*torchrun, "-m", "--", "repyolo", "train", *as_arguments(options)], env=environment
+    ) as ranks:
+        try:
+            ranks.wait()
+        except BaseException:  # a signal to this process alone; each rank saves and ends once torchrun passes it on
+            ranks.terminate()
+            ranks.wait()
+            raise
+    if ranks.returncode:
         raise JobFailed("Training stopped before its end; see above.")
     return find_last(replace(options, resume=options.resume or "latest")).parents[1]

@@ -21,6 +21,8 @@ FEW_IMAGES = 1000  # below this, twice the steps are worth more than a larger ba
 
 _SHARES = ("momentum", "warmup_momentum", "ema_decay", "label_smoothing", "close_mosaic", "translate", "scale")
 _CHANCES = ("hsv_h", "hsv_s", "hsv_v", "flipud", "fliplr", "mosaic", "mixup", "paste_in", "loss_ota", "loss_pooled")
+_BELOW_ONE = ("momentum", "warmup_momentum", "ema_decay", "label_smoothing")
+_ABOVE_ZERO = ("lr0", "anchor_t")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ def read_hyp(name: str) -> dict[str, Any]:
             value = math.nan
         if not (math.isfinite(value) and 0 <= value <= most):
             raise UserError(f"{path}: '{key}' must be a number from 0{' to 1' if most == 1 else ' up'}, not '{text}'.")
+        if (value == 1 and key in _BELOW_ONE) or (value == 0 and key in _ABOVE_ZERO):
+            raise UserError(f"{path}: '{key}' must be {'below 1' if value else 'above 0'}, or nothing could be learnt.")
         settings[key] = round(value) if kinds.get(key) is int else value
     if settings.pop("copy_paste", 0):
         raise UserError(f"{path}: 'copy_paste' needs masks, and only boxes are read. Set it to 0, and see 'paste_in'.")

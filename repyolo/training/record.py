@@ -18,6 +18,11 @@ from repyolo.utils.system.files import atomic_path, write_text
 
 Row = dict[str, Any]
 
+RESULTS = (
+    "weights", "results.*", "options.yaml", "hyp.yaml", "events.out.tfevents.*", "train_batch.jpg",
+    "val_labels.jpg", "val_predictions.jpg", "precision_recall.png", "f1.png", "confusion_matrix.png",
+)  # fmt: skip
+
 
 @dataclass
 class Progress:
@@ -27,6 +32,9 @@ class Progress:
     losses: list[list[float]] = field(default_factory=list)  # of its steps
     class_ap: list[float] = field(default_factory=list)
     seconds: float = 0.0
+    validated_on: str = ""  # a digest of the validation split
+    comparable_from: int = 0  # the rows before this one were scored on another
+    rescored: Row | None = None  # the best of those, on this one
 
     @property
     def epoch(self) -> int:
@@ -35,9 +43,8 @@ class Progress:
     @property
     def best(self) -> Row | None:
         """The latest of the epochs with the highest AP."""
-        return max(
-            (row for row in reversed(self.history) if row["ap"] is not None), key=lambda r: r["ap"], default=None
-        )
+        rows = [*filter(None, [self.rescored]), *self.history[self.comparable_from :]]
+        return max((row for row in reversed(rows) if row["ap"] is not None), key=lambda row: row["ap"], default=None)
 
 
 class RunFolder:

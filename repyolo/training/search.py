@@ -14,7 +14,8 @@ from repyolo.options import TrainOptions
 from repyolo.training.trainer import Interrupted
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import JobFailed, UserError, need
-from repyolo.utils.system.files import make_run_folder, write_text
+from repyolo.utils.system.files import write_text
+from repyolo.utils.system.runs import make_run_folder
 from repyolo.utils.system.yaml_files import read_yaml
 
 FACTORS = {"lr0": 4, "lrf": 5, "weight_decay": 10, "warmup_epochs": 3, "box": 2, "obj": 3, "cls": 3}  # either way

@@ -16,19 +16,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from repyolo.compression.simulation import SimulatedRuntime
-from repyolo.evaluation.scoring import detect_split, in_order
+from repyolo.evaluation.scoring import Judge
 from repyolo.formats.runtimes.pytorch import TorchRuntime
 from repyolo.models.checkpoints.native import save_checkpoint
+from repyolo.models.detector import Detector
 from repyolo.training.optimizers import float_state, set_schedule
 from repyolo.training.record import Progress, Row, RunFolder
 from repyolo.training.step import Stepper
-from repyolo.utils.boxes import Rows
 from repyolo.utils.datasets.batches import Batch, BatchLoader, Plan, Planner
 from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.loss import LOSS_NAMES
-from repyolo.utils.metrics import Scorer, Scores
+from repyolo.utils.metrics import Scores
+from repyolo.utils.nms import Rows
 from repyolo.utils.system.console import log, progress
 from repyolo.utils.system.errors import JobFailed, first_few
+from repyolo.weights import load_model
 
 MOST_SKIPS_IN_A_ROW = 25  # float16 loss scaling may skip 16 while it finds its level
 HEADING = (
@@ -52,11 +54,11 @@ class Trainer:
         done: Progress,
         started: float,
     ) -> None:
-        self.stepper, self.planner, self.loader, self.validation = stepper, planner, loader, validation
+        self.stepper, self.planner, self.loader = stepper, planner, loader
         self.folder, self.done = folder, done
         self.options, self.recipe, self.ranks = folder.options, folder.recipe, stepper.ranks
-        self.scorer = Scorer(validation.split, len(stepper.model.names))
-        self.best_result: tuple[Scores, list[Rows]] | None = None
+        self.judge = Judge(validation, len(stepper.model.names))
+        self.best_result: tuple[Scores, dict[int, Rows]] | None = None
         self._started = started - done.seconds
         self._stop_asked = False
         self._skips_in_a_row = 0
@@ -144,15 +146,32 @@ class Trainer:
         need = (1 - np.array(self.done.class_ap or 0)) ** 2 / counts
         return np.bincount(split.image_of_box, need[classes], len(split)).astype(np.float64) + 1e-12
 
-    def validate(self) -> tuple[Scores, list[Rows]]:
-        """Score a fused copy of the average. Each rank runs its share of the batches."""
+    def validate(self) -> tuple[Scores, dict[int, Rows]]:
+        """Score the average. Each rank runs its share of the batches."""
         average = self.stepper.average.model
         self.ranks.copy_from_leader([tensor for tensor in float_state(average) if tensor.dim() == 1])
-        fused, device, target = copy.deepcopy(average).fuse(), self.ranks.device, self.options.qat
+        share = self.detect(copy.deepcopy(average), (self.ranks.rank, self.ranks.count))
+        found = {index: rows for part in self.ranks.gather(share) for index, rows in part.items()}
+        return self.judge.score(found), found
+
+    def detect(self, model: Detector, shard: tuple[int, int] = (0, 1)) -> dict[int, Rows]:
+        """Takes the model over."""
+        fused, device, target = model.fuse().to(self.ranks.device), self.ranks.device, self.options.qat
         runtime = SimulatedRuntime(fused, device, target) if target else TorchRuntime(fused, device)
-        share = detect_split(runtime, self.validation, shard=(self.ranks.rank, self.ranks.count))
-        found = in_order({index: rows for part in self.ranks.gather(share) for index, rows in part.items()})
-        return self.scorer(found), found
+        return self.judge.detect(runtime, shard=shard)
+
+    def reconsider_best(self) -> None:
+        """An AP can be beaten only on the data that it was measured on, and only if its best.pt is there."""
+        done, digest = self.done, self.judge.store.split.digest()
+        best, has_file = done.best, self.ranks.from_leader(self.folder.best.exists())
+        if best and not (has_file and digest == done.validated_on):
+            done.comparable_from, done.rescored = done.epoch, None
+            if has_file and self.ranks.leads:
+                scores = self.judge.score(self.detect(load_model(self.folder.best)))
+                done.rescored = best | {"ap": scores.ap, "ap50": scores.figures["ap50"] or 0.0}
+                log.info(f"On the changed validation split, best.pt has AP {scores.ap:.4f}; it had {best['ap']:.4f}.")
+            done.rescored = self.ranks.from_leader(done.rescored)
+        done.validated_on = digest
 
     def _validate_epoch(self) -> Row:
         scores, found = self.validate()

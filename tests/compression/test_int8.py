@@ -12,7 +12,7 @@ import torch
 import repyolo
 from repyolo import load_model
 from repyolo.compression.rounding import balanced
-from repyolo.compression.simulation import most_sensitive_first
+from repyolo.compression.simulation import RoundingConv2d, most_sensitive_first, simulate_int8
 from repyolo.formats.agreement import probe_images
 from repyolo.models.checkpoints.native import save_checkpoint
 from tests.helpers import ROOT, history, narrow_model
@@ -80,7 +80,8 @@ def test_openvino_does_not_overflow_without_vnni(best, shapes):
     save_checkpoint(model, best)
     (path,) = repyolo.export(weights=best, int8=True, data=shapes, format="openvino", uint8=True, max_drop=0.9)
     code = (
-        "import sys, numpy as np; from repyolo.formats import open_runtime; runtime = open_runtime(sys.argv[1]); "
+        "import sys, numpy as np; from repyolo.formats.runtimes import open_runtime; "
+        "runtime = open_runtime(sys.argv[1]); "
         "np.save(sys.argv[2], runtime(np.full((1, runtime.metadata.height, runtime.metadata.width, 3), 250, np.uint8)))"
     )
     for isa in ("AVX2", "ALL"):
@@ -128,3 +129,11 @@ def test_mistakes(best, shapes, refusal):
         conv.bias.data.fill_(-30)
     save_checkpoint(blind, best)
     assert "has an AP of 0" in refusal(*export, "--opset", 17)
+
+
+@pytest.mark.parametrize(("target", "rounds_head"), [("onnx", False), ("tflite", False), ("openvino", True)])
+def test_qat_rounds_the_head_only_where_the_format_does(target, rounds_head):
+    model = narrow_model("repyolo-n").fuse()
+    simulate_int8(model, target)
+    assert any(isinstance(module, RoundingConv2d) for module in model.model[0].modules())
+    assert any(isinstance(module, RoundingConv2d) for module in model.head.modules()) == rounds_head

@@ -11,11 +11,11 @@ from repyolo.shapes import HEIGHT, NAMES, WIDTH
 SPLITS = ("train", "val")
 
 
-def read_truth(shapes):
+def read_truth(shapes, count=6):
     """{split: {image: [(class, x, y, width, height) in pixels]}}, read without the product's readers."""
     truth = {split: {} for split in SPLITS}
     for split in SPLITS:
-        for image in sorted((shapes.parent / "images" / split).iterdir())[:6]:
+        for image in sorted((shapes.parent / "images" / split).iterdir())[:count]:
             rows = np.loadtxt(shapes.parent / "labels" / split / f"{image.stem}.txt") * [
                 1,
                 WIDTH,

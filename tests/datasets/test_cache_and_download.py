@@ -31,7 +31,7 @@ def test_cache_is_used_and_every_correction_is_picked_up(truth, root, indexed, t
 
     put(label, "0 0.5 0.5 0.5 0.5")
     assert val() == val()
-    assert len(indexed) == 1
+    assert len(indexed) == 2  # once for each split
 
     times = label.stat().st_atime_ns, label.stat().st_mtime_ns
     os.utime(put(label, "1 0.5 0.5 0.5 0.5"), ns=times)  # the same size and time, as after `cp -p`

@@ -171,7 +171,8 @@ def test_real_datasets(name):
     for data in (SHARED / "datasets" / name, *(SHARED / "datasets" / name).glob("*.yaml")):
         dataset = read_dataset(data)
         assert [(len(split), len(split.boxes)) for split in dataset.splits.values()] == COUNTS[name]
-        assert len(dataset.problems) == (name == "bccd-voc")
+        # BCCD has one photograph twice, as 00037 in val and 00038 in train.
+        assert len(dataset.problems) == {"bccd": 1, "bccd-voc": 2}.get(name, 0)
 
 
 @needs_shared

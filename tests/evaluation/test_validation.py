@@ -1,5 +1,7 @@
 import contextlib
 import io
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -106,3 +108,56 @@ def test_rivals_are_warmed_up_and_take_turns():
     timings = time_in_turns([job("a"), job("b")], seconds_each=0)
     assert "".join(order) == "aabb" * 7
     assert {phase: timing.rounds for phase, timing in timings[0].items()} == {"first": 5, "second": 5, "total": 5}
+
+
+def test_a_crowded_dataset_raises_the_caps_and_says_so(best, shapes, said):
+    data = forms.put(
+        Path("crowd/labels/a.txt"), forms.yolo_text([(n % 3 // 2 * 2, n, n % 200, 9, 9) for n in range(300)])
+    )
+    forms.put(Path("crowd/images/a.jpg"), shapes.parent / "images" / "val" / "val0000.jpg")
+    results = repyolo.validate(weights=best, data=data.parents[1], conf_thres=0, save_txt=True, plots=False)
+    assert (results["max_det"], results["max_scored"]) == (900, 900)
+    assert len(Path("runs/val/exp/labels/a.txt").read_text().splitlines()) == 900
+    assert "AR@900" in said()
+    assert "up to 900 detections in an image" in said()
+
+
+def test_a_folder_without_splits_is_scored_whole_unless_it_trained_the_model(best, shapes, said):
+    forms.yolo_unsplit(forms.read_truth(shapes, 20)["train"], Path("mine"))
+    assert repyolo.validate(weights=best, data="mine", plots=False)["images"] == 20
+    tuned = repyolo.train(data="mine", weights=best, epochs=1, plots=False)
+    (exported,) = repyolo.export(weights=tuned / "weights" / "best.pt", format="torchscript", img_size=[128, 160])
+
+    Path("mine").rename("moved")
+    forms.yolo_unsplit(forms.read_truth(shapes)["val"], Path("moved"))
+    for weights in (tuned / "weights" / "best.pt", exported, [best, exported]):
+        results = repyolo.validate(weights=weights, data="moved", plots=False)
+        assert results["images"] == 4
+        assert results["models"][-1]["ap"] == pytest.approx(float(history(tuned)[0]["ap"]), abs=1e-4)
+    assert "val: 4 images, set aside in training from" in said()
+    forms.yolo_unsplit(forms.read_truth(shapes)["val"], Path("other"))
+    assert repyolo.validate(weights=exported, data="other")["images"] == 6
+
+
+def test_the_objects_of_a_corrupt_image_are_not_counted_as_missed(best, shapes, said):
+    data = forms.yolo(forms.read_truth(shapes), Path("set").absolute())
+    cut = Path("set/images/val/val0000.jpg")
+    cut.write_bytes(cut.read_bytes()[:2000] + b"\xff\xd9")
+    damaged = repyolo.validate(weights=best, data=data, plots=False)
+    assert "val0000.jpg: corrupt" in said()
+    cut.unlink()
+    assert damaged["images"] == 5
+    assert damaged["models"][0]["ap"] == repyolo.validate(weights=best, data=data, plots=False)["models"][0]["ap"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory as Linux gives it")
+def test_the_most_classes_fit_in_memory(quick):
+    data = forms.description(
+        Path(), quick["data"].parent / "images/train", quick["data"].parent / "images/val", "", "nc: 50000"
+    )
+    code = f"""
+import repyolo, resource
+run = repyolo.train(data={str(data)!r}, cfg={str(quick["cfg"])!r}, img_size=64, epochs=1, batch_size=4, device="cpu")
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", code])) < 3 * 2**20

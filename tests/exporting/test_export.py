@@ -1,11 +1,13 @@
-import importlib.util
+import copy
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import onnx
 import onnxruntime
@@ -14,21 +16,20 @@ import torch
 
 import repyolo
 from repyolo import Predictor, UserError, load_model
-from repyolo.formats import get_format
+from repyolo.formats.agreement import FLOAT32_TOLERANCE, Difference, probe_images
+from repyolo.formats.metadata import Metadata
+from repyolo.formats.runtimes.base import ExportRuntime
+from repyolo.formats.runtimes.pytorch import TorchRuntime, reference_output
+from repyolo.formats.writers import get_writer
+from repyolo.models import common
 from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.models.common import RepConv
-from repyolo.utils.images import Letterbox, read_image
-from tests.helpers import ROOT, assert_same_boxes, narrow_model, read_json
+from repyolo.utils.image_files import read_image
+from repyolo.utils.images import Letterbox
+from repyolo.utils.nms import Suppression
+from repyolo.utils.system.machine import AVX512_VNNI
+from tests.helpers import PT2, ROOT, RUN_HERE, SHARED, assert_same_boxes, narrow_model, needs_shared, read_json
 
-PT2 = ["pt2"] if torch.__version__ >= "2.9" else []
-RUN_HERE = [
-    "onnx",
-    "openvino",
-    "torchscript",
-    *PT2,
-    "ncnn",
-    *(["tflite"] if importlib.util.find_spec("litert_torch") else []),
-]
 OLD = {"format": "onnx", "opset": 17}  # its exporter takes a fraction of the time
 
 
@@ -113,8 +114,8 @@ def test_nms_outputs_are_yolov7s(best, image, max_wh):
     nms = {"iou_thres": 0.6, "conf_thres": 0.01}
     (path,) = repyolo.export(weights=best, end2end=True, max_wh=max_wh, topk_all=90, batch_size=2, **nms, **OLD)
     canvas = Letterbox.plan((320, 240), (160, 160), None).apply(read_image(image))
-    predictor = Predictor(best, precision="float32", agnostic_nms=max_wh == 0, max_det=90, **nms)
-    (expected,) = predictor.runtime.detect(canvas[None], predictor.suppression)
+    predictor = Predictor(best, precision="float32")
+    (expected,) = predictor.runtime.detect(canvas[None], Suppression(max_det=90, agnostic=max_wh == 0, **nms))
     session = onnxruntime.InferenceSession(path)
     outputs = session.run(
         None, {"images": np.stack([0 * canvas, canvas]).transpose(0, 3, 1, 2).astype(np.float32) / 255}
@@ -128,7 +129,7 @@ def test_nms_outputs_are_yolov7s(best, image, max_wh):
     np.testing.assert_allclose(rows, expected, atol=0.01)
 
 
-@pytest.mark.parametrize("error", [0.5, np.nan])
+@pytest.mark.parametrize("error", [0.5, 1e-4, np.nan])
 def test_a_wrong_fold_writes_nothing(best, monkeypatch, refusal, error):
     def faulty(block, real=RepConv.fuse):
         real(block).rbr_reparam.bias.data += error
@@ -140,7 +141,7 @@ def test_a_wrong_fold_writes_nothing(best, monkeypatch, refusal, error):
 
 @pytest.mark.parametrize("options", [{}, {"end2end": True}])
 def test_a_corrupted_export_is_refused_and_the_old_one_kept(best, monkeypatch, options):
-    kind = get_format("onnx")
+    kind = get_writer("onnx")
 
     def corrupting(export, path):
         kind.write(export, path)
@@ -149,7 +150,7 @@ def test_a_corrupted_export_is_refused_and_the_old_one_kept(best, monkeypatch, o
         kernel.raw_data = np.frombuffer(kernel.raw_data, np.float32)[::-1].tobytes()
         onnx.save(model, path)
 
-    monkeypatch.setattr("repyolo.formats.writers.onnx.FORMAT", replace(kind, write=corrupting))
+    monkeypatch.setattr("repyolo.formats.writers.onnx.WRITER", replace(kind, write=corrupting))
     best.with_suffix(".onnx").write_text("earlier")
     with pytest.raises(UserError, match=r"onnx export failed.*differs by"):
         repyolo.export(weights=best, opset=17, **options)
@@ -172,7 +173,7 @@ def test_core_ml_converts_and_says_if_it_was_not_run(best, said):
 def test_mistakes(best, refusal, monkeypatch, shapes):
     export = ("export", "--weights", best)
     assert "--opset does not apply to ncnn" in refusal(*export, "--format", "onnx", "ncnn", "--opset", "13")
-    assert "--topk-all has no effect without --end2end" in refusal(*export, "--topk-all", "5")
+    assert "--bgr has no effect without --uint8" in refusal(*export, "--bgr")
     assert "Did you mean 'openvino'" in refusal(*export, "--format", "openvin")
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     monkeypatch.delitem(sys.modules, "repyolo.formats.writers.engine", raising=False)
@@ -215,7 +216,7 @@ class Watch:
         if name in ("onnxruntime", "openvino"):
             print(name, os.environ.get("ORT_DISABLE_TELEMETRY"), os.environ.get("OPENVINO_TELEMETRY_OPTOUT"))
 sys.meta_path.insert(0, Watch())
-import repyolo.formats.writers.onnx, repyolo.formats.writers.openvino
+import repyolo.formats.runtimes.onnx, repyolo.formats.runtimes.openvino
 """
     environment = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name}
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=environment, text=True)
@@ -234,3 +235,105 @@ def test_the_documented_clients_find_what_detect_does(best, image):
         )
         assert_same_boxes(rows[:, :4], [one["xyxy"] for one in expected], pixels=0.5)
         assert sorted(rows[:, 5]) == sorted(one["class_id"] for one in expected)
+
+
+def test_nms_flags_without_end2end_are_named_and_the_export_goes_on(best, said):
+    (path,) = repyolo.export(weights=best, topk_all=50, iou_thres=0.65, max_wh=640, format="torchscript")
+    assert "--max-wh, --topk-all, --iou-thres: unused" in said()
+    assert Predictor(path).runtime.metadata.layout == "decoded"
+
+
+def test_yolov7s_line_for_onnx_runtime(best, image):
+    flags = {"grid": True, "end2end": True, "simplify": True, "topk_all": 100, "max_wh": 640}
+    _, path = repyolo.export(weights=best, img_size=[128, 160], **flags)
+    assert_same_boxes(Predictor(path)(image).xyxy, Predictor(best, precision="float32")(image).xyxy)
+
+
+def amplifying_model():
+    """Exact in real numbers, but float32's rounding moves its boxes: it takes the difference of large numbers."""
+    model = narrow_model("yolov7-tiny")
+    with torch.no_grad():
+        model.model[-2].bn.bias += 3e4
+        model.head.m[2].bias -= 3e4 * model.head.m[2].weight.sum((1, 2, 3))
+    return model
+
+
+def test_rounding_cannot_fail_a_fold_or_its_export():
+    model, images = amplifying_model(), probe_images(128, 128)
+    save_checkpoint(model, "m.pt")
+    before = reference_output(model, images)
+    assert not Difference.between(reference_output(model.fuse(), images), before).within(FLOAT32_TOLERANCE)
+    assert len(repyolo.export(weights="m.pt", opset=17)) == 2
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["w6-training", "e6-deploy", "e6e-training"])
+def test_yolov7s_p6_checkpoints_fuse_and_export(name):
+    assert len(repyolo.export(weights=shutil.copy(SHARED / "upstream" / f"yolov7-{name}.pt", "m.pt"), opset=17)) == 2
+
+
+def test_a_fold_that_goes_wrong_only_in_float32_writes_nothing(best, monkeypatch, refusal):
+    def coarse(conv, weight, bias, real=common.with_weights):
+        return real(conv, weight.half() if conv.weight.dtype == torch.float32 else weight, bias)
+
+    monkeypatch.setattr(common, "with_weights", coarse)
+    assert "after folding Conv+BN" in refusal("export", "--weights", best, status=1)
+
+
+def test_a_checkpoint_that_reads_back_wrong_is_not_kept(best, monkeypatch, refusal):
+    def lossy(model, path):
+        changed = copy.deepcopy(model)
+        changed.head.anchors *= 1.1
+        save_checkpoint(changed, path)
+
+    monkeypatch.setattr("repyolo.exporting.job.save_checkpoint", lossy)
+    assert "read back" in refusal("export", "--weights", best, "--format", "pt", status=1)
+
+
+@pytest.mark.parametrize("factor", [0, 0.5])
+@pytest.mark.parametrize("options", [{"fp16": True}, {"fp16": True, "layout": "scores"}, {}], ids=str)
+def test_an_export_that_has_lost_its_objectness_is_refused(best, monkeypatch, factor, options):
+    model = load_model(best)
+    for conv in model.head.m:  # as a well-trained model is on an image with nothing in it
+        conv.bias.data[4::8] -= 5
+    save_checkpoint(model, best)
+
+    def faint(self, output, real=ExportRuntime.fetch):
+        decoded = real(self, output)
+        decoded[..., 4] *= factor
+        return decoded
+
+    monkeypatch.setattr(ExportRuntime, "fetch", faint)
+    with pytest.raises(UserError, match="differs by"):
+        repyolo.export(weights=best, **options, **OLD)
+
+
+@pytest.mark.parametrize("factor", [0, 0.5])
+@pytest.mark.parametrize("rows", [slice(None), slice(-64, None)], ids=["everywhere", "coarsest level"])
+def test_automatic_precision_notices_lost_objectness(best, monkeypatch, factor, rows):
+    def faint(self, images, real=TorchRuntime._run):
+        decoded = real(self, images)
+        decoded[:, rows, 4] *= factor if self.precision == "bfloat16" else 1
+        return decoded
+
+    monkeypatch.setattr("repyolo.formats.runtimes.pytorch.native_half", lambda _: torch.bfloat16)
+    assert Predictor(best, device="cpu").precision == "bfloat16"
+    monkeypatch.setattr(TorchRuntime, "_run", faint)
+    assert Predictor(best, device="cpu").precision == "float32"
+
+
+def test_an_export_that_misdescribes_itself_or_fails_at_another_size_is_refused(best, monkeypatch):
+    def only_square(self, output, real=ExportRuntime.fetch):
+        return real(self, output) * (1 if output[1] == 1 else 1.5)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ExportRuntime, "fetch", only_square)
+        with pytest.raises(UserError, match="on 3 x 64 x 96"):
+            repyolo.export(weights=best, dynamic=True, **OLD)
+    monkeypatch.setattr(Metadata, "to_json", lambda self, real=Metadata.to_json: real(replace(self, padding=0)))
+    with pytest.raises(UserError, match="does not read back with the description"):
+        repyolo.export(weights=best, **OLD)
+
+
+def test_the_flag_that_is_read_for_vnni_is_that_one():
+    assert cv2.getHardwareFeatureName(AVX512_VNNI) == "AVX512VNNI"

@@ -1,26 +1,26 @@
 import csv
+import os
 import shutil
+import subprocess
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import cv2
 import numpy as np
 import pytest
-import torch
-from PIL import Image
 
 import repyolo
 from repyolo import Predictor, UserError, load_model
 from repyolo.inference import job as detection
-from repyolo.inference.sources import Source, Video
+from repyolo.inference import video
+from repyolo.inference.outputs import Outputs
+from repyolo.inference.sources import Source
 from repyolo.models.checkpoints.native import save_checkpoint
+from repyolo.utils.datasets import load_dataset
 from repyolo.utils.drawing import Painter
-from repyolo.utils.images import read_image
-from tests.helpers import ROOT, assert_same_boxes, read_json
-
-
-@pytest.fixture
-def images(shapes):
-    return sorted((shapes.parent / "images" / "val").iterdir())
+from repyolo.utils.image_files import read_image
+from tests.helpers import assert_same_boxes, command, read_json, wait_for
 
 
 def write_video(path, images, codec="mp4v"):
@@ -31,47 +31,21 @@ def write_video(path, images, codec="mp4v"):
     return path
 
 
-def test_every_kind_of_input_gives_the_same_boxes(best, images):
-    predictor, path = Predictor(best, precision="float32"), images[0]
-    expected = predictor(path)
-    inputs = [str(path), Image.open(path), read_image(path), np.asarray(Image.open(path).convert("RGBA"))]
-    for found in (*predictor(inputs), Predictor(best, bgr=True, precision="float32")(cv2.imread(str(path)))):
-        assert_same_boxes(found.xyxy, expected.xyxy)
-    labels = np.loadtxt(str(path).replace("images", "labels").replace(".jpg", ".txt"))
-    centres = (expected.xyxy[:, :2] + expected.xyxy[:, 2:]) / 2
-    assert np.median(np.abs(labels[:, None, 1:3] * (320, 240) - centres).max(2).min(1)) < 4
-    assert predictor([]) == []
-    with pytest.raises(UserError, match="uint8"):
-        predictor(read_image(path) / 255)
-
-
-def test_mixed_sizes_keep_their_order(best, images):
-    predictor = Predictor(best, batch_size=3, precision="float32")
-    arrays = [read_image(path).transpose(1, 0, 2) if n % 2 else read_image(path) for n, path in enumerate(images[:7])]
-    for found, array in zip(predictor(arrays), arrays, strict=True):
-        np.testing.assert_allclose(found.xyxy, predictor(array).xyxy, atol=0.01)
-
-
-def test_classes_by_name_or_number(best, images):
-    assert {name for found in Predictor(best, classes=["square", 0])(images) for name in found.class_name} == {
-        "square",
-        "circle",
-    }
-    with pytest.raises(UserError, match="Did you mean 'square'"):
-        Predictor(best, classes=["sqare"])
-
-
-def test_tiles_find_small_objects_once(best, images, shapes):
-    large = np.vstack([np.hstack([read_image(path)[::2, ::2] for path in images[row::4]]) for row in range(4)])
-    objects = sum(len(path.read_text().splitlines()) for path in (shapes.parent / "labels" / "val").iterdir())
-    whole, tiled = (len(Predictor(best, tile=tile, agnostic_nms=True)(large)) for tile in (False, True))
-    assert whole < 0.5 * objects
-    assert 0.8 * objects < tiled < 1.2 * objects
-
-
-def test_torch_hub(best, images):
-    assert len(torch.hub.load(str(ROOT), "custom", str(best), source="local")(images[0])) > 0
-    assert isinstance(torch.hub.load(str(ROOT), "custom", str(best), autoshape=False, source="local"), torch.nn.Module)
+def encode(path, images, kind, milliseconds=None):
+    """At 25 frames a second unless told, with one key frame."""
+    with av.open(path, "w", kind, options={"movflags": "faststart"} if kind == "mp4" else {}) as container:
+        stream = container.add_stream(
+            "flv" if kind == "flv" else "mpeg4", 25, options={"g": "300", "sc_threshold": "1000000000"}
+        )
+        stream.width, stream.height = 320, 240
+        if milliseconds:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        for number, image in enumerate(images):
+            frame = av.VideoFrame.from_ndarray(read_image(image), format="rgb24")
+            frame.pts, frame.time_base = milliseconds[number] if milliseconds else 40 * number, Fraction(1, 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
 
 
 def test_outputs_agree_and_names_stay_text(best, images):
@@ -111,8 +85,8 @@ def test_non_latin_names_are_drawn_with_their_own_letters(said):
 def test_video(best, images):
     folder = repyolo.detect(weights=best, source=write_video("clip.mp4", images), save_json=True, save_txt=True)
     assert {one["frame"] for one in read_json(folder / "detections.json")} == set(range(16))
-    written = Video(Source(str(folder / "clip.mp4"), "video"))
-    assert (written.rate, len(list(written.frames()))) == (12, 16)
+    written = cv2.VideoCapture(str(folder / "clip.mp4"))
+    assert (written.get(cv2.CAP_PROP_FPS), written.get(cv2.CAP_PROP_FRAME_COUNT)) == (12, 16)
     assert (folder / "labels" / "clip_16.txt").exists()
 
 
@@ -163,11 +137,109 @@ def test_webcam_in_a_window_until_q(best, images, monkeypatch):
 
 def test_reading_stays_only_a_little_ahead(best, images, monkeypatch):
     """This is what keeps memory flat over a long video."""
-    read, leads, real_frames, real_add = [], [], Video.frames, detection.Outputs.add
-    monkeypatch.setattr(Video, "frames", lambda self: (read.append(1) or frame for frame in real_frames(self)))
-    monkeypatch.setattr(
-        detection.Outputs, "add", lambda self, result: leads.append(len(read) - len(leads)) or real_add(self, result)
-    )
+    read, leads, real_read, real_record = [], [], video.read_video, Outputs.record
+    monkeypatch.setattr(video, "read_video", lambda source: (read.append(1) or frame for frame in real_read(source)))
+    monkeypatch.setattr(Outputs, "record", lambda *given: leads.append(len(read) - len(leads)) or real_record(*given))
     repyolo.detect(weights=best, source=write_video("long.mp4", images * 10), batch_size=4, nosave=True)
     assert len(leads) == 160
     assert max(leads) < 20
+
+
+def test_media_that_cannot_be_read_is_named_and_the_rest_is_read(best, images, refusal):
+    Path("in").mkdir()
+    encode("in/camcorder.MTS", images, "mpegts")
+    Path("in/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic" + bytes(100))
+    Path("in/notes.txt").write_text("not media")
+    message = refusal("detect", "--weights", best, "--source", "in", "--save-json", status=1)
+    assert "phone.HEIC: this kind of image is not read" in message
+    assert "1 of 2 sources" in message
+    assert len({one["frame"] for one in read_json("runs/detect/exp/detections.json")}) == 16
+
+
+def test_a_variable_rate_video_keeps_its_length(best, images):
+    times = [0, 40, 80, 120, 1000, 3000, 3040, 3080]
+    folder = repyolo.detect(weights=best, source=encode("uneven.mp4", images[:8], "mp4", times))
+    written = list(video.read_video(Source(str(folder / "uneven.mp4"), "video")))
+    assert [1000 * frame.seconds for frame in written] == pytest.approx(times, abs=1)
+    assert av.open(folder / "uneven.mp4").duration == pytest.approx(av.open("uneven.mp4").duration, rel=0.02)
+
+
+@pytest.mark.parametrize("kind", ["mp4", "matroska", "avi", "flv"])
+def test_a_video_that_is_cut_short_is_noticed(images, kind):
+    path = Path(encode("clip", images * 4, kind))
+    assert len(list(video.read_video(Source("clip", "video")))) == 64
+    path.write_bytes(path.read_bytes()[: int(0.85 * path.stat().st_size)])
+    with pytest.raises(UserError, match="clip: damaged"):
+        list(video.read_video(Source("clip", "video")))
+
+
+def test_a_video_that_was_trimmed_without_recoding_is_whole(images):
+    """As by `ffmpeg -ss 2 -c copy`: the frames since the last key frame stay, hidden by negative times."""
+    with av.open(encode("long.mp4", images * 4, "mp4")) as source, av.open("trimmed.mp4", "w") as trimmed:
+        stream = trimmed.add_stream_from_template(source.streams.video[0])
+        for packet in (one for one in source.demux() if one.dts is not None):
+            shift = int(2 / packet.time_base)
+            packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
+            trimmed.mux(packet)
+    assert av.open("trimmed.mp4").streams.video[0].frames == 64
+    assert len(list(video.read_video(Source("trimmed.mp4", "video")))) == 14
+
+
+def test_an_image_too_large_for_memory_is_skipped(best, images, refusal, monkeypatch):
+    cv2.imwrite("large.png", np.zeros((900, 900, 3), np.uint8))
+    monkeypatch.setattr("repyolo.utils.image_files.LARGE_PIXELS", 500_000)
+    monkeypatch.setattr("repyolo.utils.image_files.free_memory", lambda: 10**6)
+    message = refusal("detect", "--weights", best, "--source", "large.png", images[0], "--save-json", status=1)
+    assert "large.png: too large for the memory" in message
+    assert read_json("runs/detect/exp/detections.json")
+
+
+def test_a_large_image_is_drawn_too(best, images, monkeypatch):
+    small = repyolo.detect(weights=best, source=images[0])
+    monkeypatch.setattr(detection, "MOST_PIXELS_KEPT", 0)
+    large = repyolo.detect(weights=best, source=images[0])
+    assert (small / images[0].name).read_bytes() == (large / images[0].name).read_bytes()
+
+
+def test_a_recursive_source_does_not_read_earlier_output(best, images):
+    shutil.copy(images[0], "a.jpg")
+    for _ in range(2):
+        folder = repyolo.detect(weights=best, source="**/*.jpg", save_json=True)
+    assert {one["source"] for one in read_json(folder / "detections.json")} == {"a.jpg"}
+    assert (repyolo.detect(weights=best, source=folder) / "a.jpg").exists()
+
+
+def test_exist_ok_sets_old_labels_aside_and_never_a_datasets(best, images):
+    job = {"weights": best, "save_txt": True, "exist_ok": True, "nosave": True}
+    repyolo.detect(source=images[:2], save_json=True, **job)
+    folder = repyolo.detect(source=images[2], **job)
+    assert sorted(path.name for path in (folder / "labels").iterdir()) == ["classes.txt", "val0002.txt"]
+    assert sorted(path.name for path in folder.glob("earlier-1/[a-z]*")) == ["detections.json", "labels"]
+
+    Path("mine/images").mkdir(parents=True)
+    shutil.copy(images[0], "mine/images")
+    repyolo.detect(source="mine/images", project=".", name="mine", **job)
+    with pytest.raises(UserError, match="may belong to the images beside them"):
+        repyolo.detect(source="mine/images", project=".", name="mine", **job)
+
+
+def test_a_models_own_labels_can_train_it(best, images, said):
+    shutil.copytree(images[0].parent, "mine/images")
+    shutil.copytree(repyolo.detect(weights=best, source="mine/images", save_txt=True) / "labels", "mine/labels")
+    assert load_dataset("mine").names == load_model(best).names
+    Path("mine/labels/classes.txt").unlink()
+    run = repyolo.train(data="mine", weights=best, epochs=1, plots=False)
+    assert load_model(run / "weights" / "best.pt").names == load_model(best).names
+    assert "Before training: AP" in said()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")
+def test_sigterm_keeps_what_was_found(best, images):
+    arguments = ["--weights", best, "--source", write_video("long.mp4", images * 100), "--save-json", "--save-txt"]
+    with subprocess.Popen(command("detect.py", *arguments)) as process:
+        wait_for(Path("runs/detect/exp/labels/long_9.txt").exists)
+        process.terminate()
+    folder = Path("runs/detect/exp")
+    assert (process.returncode, list(folder.rglob("*partial*"))) == (143, [])
+    assert 8 <= read_json(folder / "detections.json")[-1]["frame"] < 1599
+    assert len(list(video.read_video(Source(str(folder / "long.mp4"), "video")))) >= 9

@@ -8,7 +8,7 @@ from repyolo import UserError, load_model, weights
 from repyolo.formats.runtimes.pytorch import to_input
 from repyolo.models.checkpoints.native import save_checkpoint, serialize
 from repyolo.models.fusion import STAGES
-from repyolo.utils.images import read_image
+from repyolo.utils.image_files import read_image
 from tests.helpers import SHARED, narrow_model, needs_shared
 
 UPSTREAM = ["tiny-bccd", "mid-run", "training", "deploy", "e6-deploy", "w6-training", "e6e-training", "tiny-one-class"]

@@ -1,11 +1,12 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from repyolo import formats
+from repyolo.formats import runtimes
 from repyolo.formats.agreement import FLOAT32_TOLERANCE, HALF_TOLERANCE, Difference, probe_images
 from repyolo.formats.runtimes.pytorch import TorchRuntime, reference_output
 from repyolo.models import winograd
@@ -41,17 +42,24 @@ def test_runtime_matches_plain_pytorch_as_shapes_change(name, width, fused, monk
         assert Difference.between(runtime(images), reference_output(model, images)).within(FLOAT32_TOLERANCE)
 
 
+@pytest.mark.parametrize("name", ["repyolo-n", "yolov7-tiny", "yolov7", "yolov7-w6", "yolov7-e6e"])
+def test_the_models_that_tests_use_respond_to_their_input(name):
+    first, second = reference_output(narrow_model(name), probe_images(128, 128, 2))
+    moved = np.abs(first - second)[:, :4].max(1) > FLOAT32_TOLERANCE.pixels
+    assert min(part.mean() for part in np.array_split(moved, 64)) > 0.5
+
+
 def test_half_precision_is_used_only_if_the_model_survives_it(monkeypatch, said):
     monkeypatch.setattr("repyolo.formats.runtimes.pytorch.native_half", lambda _: torch.bfloat16)
     model, images = narrow_model("repyolo-n").fuse(), probe_images(64, 64)
     save_checkpoint(model, "m.pt")
-    runtime = formats.open_runtime("m.pt", "cpu")
-    assert (runtime.precision, runtime(images).dtype) == ("bfloat16", torch.float32)
+    runtime = runtimes.open_runtime("m.pt", "cpu")
+    assert (runtime.precision, runtime(images).dtype) == ("bfloat16", np.float32)
     assert Difference.between(runtime(images), reference_output(model, images)).within(HALF_TOLERANCE)
 
     with torch.no_grad():  # the same output, as the small difference of two large numbers
         model.model[-2].rbr_reparam.bias += 3000
         model.head.m[2].bias -= 3000 * model.head.m[2].weight.sum((1, 2, 3))
     save_checkpoint(model, "m.pt")
-    assert formats.open_runtime("m.pt", "cpu").precision == "float32"
+    assert runtimes.open_runtime("m.pt", "cpu").precision == "float32"
     assert "Using float32" in said()

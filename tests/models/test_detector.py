@@ -119,6 +119,8 @@ def test_flat_yolov7_cfg(tmp_path):
         ("[-1, 1, MP, []]", "[-1, MP]", "layer 2: expected"),
         ("[-1, 1, MP, []]", "[-1, 1, ELAN, {out: 8}]", "layer 2: .*hidden"),
         ("[-1, 1, Conv, [64, 3, 2]]", "[[-1, 0], 1, Concat, [1]]", "layer 4.*different strides"),
+        ("nc: 2", "nc: 2\nactivation:", "'activation' must be a name"),
+        ("nc: 2", "nc: 2\nnormalize: 'no'", "'normalize' must be true or false"),
         ("nc: 2", "nc: two", "'nc' must be a positive number"),
         ("nc: 2", "nc: 2\nnc: 3", ":3: 'nc' is given twice"),
     ],
@@ -134,6 +136,6 @@ def test_cfg_mistakes_are_named(tmp_path, old, new, message):
 def test_likely_rows_are_the_decoded_rows_above_the_threshold(names, threshold):
     model, x = narrow_model("repyolo-n", names).double().fuse(), torch.rand(1, 3, 96, 64, dtype=torch.float64)
     decoded = model(x)[0]
-    rows = model.head.likely_rows([one[0] for one in model.features(x)], threshold)
+    rows = torch.cat(list(model.head.likely_rows([one[0] for one in model.features(x)], threshold)))
     torch.testing.assert_close(rows[rows[:, 4] > threshold], decoded[decoded[:, 4] > threshold], rtol=0, atol=1e-9)
     assert len(names) > 1 or (decoded[:, 5] == 1).all()

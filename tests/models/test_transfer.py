@@ -14,6 +14,7 @@ from repyolo.models.common import RepVGG
 from repyolo.models.fusion import HEAD
 from repyolo.options import TrainOptions
 from repyolo.training.model_setup import starting_model
+from repyolo.utils.datasets import Dataset
 from tests.helpers import narrow_model, randomise
 
 
@@ -78,7 +79,7 @@ def test_detector_feeds_its_imagenet_backbone_normalised_images(source, monkeypa
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key: files[key])
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "0")
 
-    model, _ = starting_model(TrainOptions(weights=source), ["a"], 0)
+    model, _ = starting_model(TrainOptions(weights=source), Dataset("", ["a"], [0], {}, []), 0)
     assert (os.environ["HF_HUB_DISABLE_TELEMETRY"] == "1") == source.startswith("timm/")
     seen, x = [], torch.rand(1, 3, 64, 64)
     model.model[0].register_forward_hook(lambda *call: seen.append(call[-1][-1]))

@@ -20,7 +20,7 @@ from repyolo.cli import parse
 from repyolo.options import TrainOptions
 from repyolo.training import ranks
 from repyolo.training.ranks import as_arguments
-from tests.helpers import ROOT, assert_same_weights, command, history
+from tests.helpers import ROOT, assert_same_weights, command, history, wait_for
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")
 
@@ -42,13 +42,6 @@ run("train")
 
 def arguments(options):
     return as_arguments(TrainOptions(**options))
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def free_port():
@@ -190,3 +183,22 @@ def test_several_devices_launch_torchrun(quick, monkeypatch):
     monkeypatch.setattr("repyolo.training.job.launch", lambda options, processes: launched.append(processes))
     repyolo.train(**quick | {"device": "0,1,2"})
     assert launched == [3]
+
+
+def test_sigterm_to_the_launcher_stops_every_rank(quick):
+    options = quick | {"data": str(quick["data"]), "cfg": str(quick["cfg"]), "epochs": 2000, "project": "runs/train"}
+    code = f"""
+from repyolo import cli
+from repyolo.training import job
+job.gpu_numbers = lambda _: [0, 1]
+cli.run("train", {arguments(options)!r})
+"""
+    with psutil.Popen([sys.executable, "-c", code]) as launcher:
+        wait_for(Path("runs/train/exp/results.csv").exists)
+        descendants = launcher.children(recursive=True)
+        launcher.terminate()
+        assert launcher.wait(60) == 143
+    survivors = psutil.wait_procs(descendants, 1)[1]
+    for process in survivors:
+        process.kill()
+    assert (len(descendants) >= 3, survivors) == (True, [])

@@ -257,3 +257,33 @@ def test_search_resumes_and_writes_a_hyp_file(quick, said):
     assert repyolo.train(**quick, evolve=3, resume=True) == folder
     assert [said().count(f"Trial {number} of") for number in (1, 2, 3)] == [1, 1, 1]
     assert len(history(repyolo.train(**quick, hyp=folder / "hyp.yaml"))) == 2
+
+
+def test_exist_ok_loses_no_checkpoint_and_leaves_no_stale_export(quick):
+    run = repyolo.train(**quick)
+    (exported,) = repyolo.export(weights=run / "weights" / "best.pt", format="pt")
+    (run / "notes.md").write_text("mine")
+    earlier = (run / "weights" / "best.pt").read_bytes()
+    again = {"exist_ok": True, "cfg": "", "weights": run / "weights" / "best.pt", "qat": True, "epochs": 1}
+    assert repyolo.train(**quick | again) == run
+    assert (run / "earlier-1" / "weights" / "best.pt").read_bytes() == earlier
+    assert (exported.exists(), (run / "notes.md").exists(), len(history(run))) == (False, True, 1)
+
+
+def test_resuming_on_changed_data_judges_best_again(best, shapes, tmp_path):
+    data = shutil.copytree(shapes.parent, tmp_path / "set")
+    run = repyolo.train(data=data, weights=best, epochs=1, plots=False, device="cpu")
+    for label in data.glob("labels/*/*.txt"):  # the classes were the wrong way round
+        label.write_text("".join(f"{(int(row[0]) + 1) % 3}{row[1:]}\n" for row in label.read_text().splitlines()))
+    repyolo.train(resume=True, epochs=3, device="cpu")
+    first, *later = (float(row["ap"]) for row in history(run))
+    assert first > max(later)
+    scored = repyolo.validate(weights=run / "weights" / "best.pt", data=data, plots=False)["models"][1]["ap"]
+    assert scored == pytest.approx(max(later), abs=1e-5)
+
+
+@pytest.mark.parametrize("text", ["momentum: 1", "ema_decay: 1", "lr0: 0", "anchor_t: 0", "optimizer:"])
+def test_hyper_parameters_that_cannot_learn_are_refused(tmp_path, text):
+    (tmp_path / "h.yaml").write_text(text)
+    with pytest.raises(UserError, match=text.partition(":")[0]):
+        read_hyp(str(tmp_path / "h.yaml"))

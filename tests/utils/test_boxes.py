@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.ops import batched_nms, complete_box_iou_loss
 
-from repyolo.utils.boxes import Suppression, complete_iou, to_corners
+from repyolo.utils.boxes import complete_iou, to_corners
+from repyolo.utils.nms import Suppression
 
 
 @settings(max_examples=40)
@@ -18,14 +19,14 @@ def test_suppression_equals_torchvisions(seed, count, max_det, agnostic, multi_l
     rows, classes = eligible.nonzero(as_tuple=True)
     expected = torch.column_stack([to_corners(decoded[rows]), scores[rows, classes], classes])
     kept = batched_nms(expected[:, :4].double(), expected[:, 4].double(), classes * (not agnostic), 0.5)[:max_det]
-    found = Suppression(0.2, 0.5, max_det, agnostic=agnostic, multi_label=multi_label)(decoded)
+    found = Suppression(0.2, 0.5, max_det, agnostic=agnostic, multi_label=multi_label)(decoded.numpy())
     np.testing.assert_array_equal(found, expected[kept].numpy())
 
 
 @pytest.mark.parametrize(("classes", "expected"), [([1], [1]), ([0, 1], [0, 1]), ([], [])])
 def test_class_filter(classes, expected):
     decoded = torch.tensor([[10, 10, 4, 4, 1, 0.9, 0.1], [50, 50, 4, 4, 1, 0.1, 0.8]])
-    assert Suppression(classes=classes)(decoded)[:, 5].tolist() == expected
+    assert Suppression(classes=classes)(decoded.numpy())[:, 5].tolist() == expected
 
 
 def test_complete_iou_and_its_gradient_equal_torchvisions():

@@ -1,13 +1,16 @@
 import struct
 import zlib
 
+import cv2
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from repyolo.utils.images import BadImage, Letterbox, probe, read_image, read_image_and_size
+from repyolo.utils.image_files import BadImage, probe, read_image, read_image_and_size
+from repyolo.utils.images import Letterbox
 from tests.helpers import SHARED, needs_shared
 
 UPRIGHT = np.kron(
@@ -107,3 +110,60 @@ def test_letterbox_maps_the_image_back_onto_itself(width, height, stride):
     found = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], np.float32)
     assert canvas.shape[0] % 32 == canvas.shape[1] % 32 == 0
     np.testing.assert_allclose(letterbox.to_source(found), [[0, 0, width, height]], atol=1e-3)
+
+
+SCENE = np.add.outer(np.arange(64), 2 * np.arange(96)).astype(np.uint8)  # from 0 to 253
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("colour", [False, True])
+def test_any_depth_in_a_16_bit_file_is_the_same_picture(bits, suffix, colour):
+    picture = np.dstack([SCENE, SCENE[::-1], SCENE // 2] if colour else [SCENE] * 3)
+    cv2.imwrite(f"x.{suffix}", (picture[..., ::-1] if colour else SCENE).astype(np.uint16) << bits - 8)
+    np.testing.assert_array_equal(read_image(f"x.{suffix}"), picture)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        SCENE / np.float32(256),
+        SCENE.astype(np.float32),
+        SCENE / np.float32(2**20),
+        np.dstack([SCENE / np.float32(256)] * 3),
+        SCENE - np.float32(40),
+        SCENE.astype(np.int16) * 4 - 500,
+        SCENE.astype(np.uint16) * 4 + 29_000,
+        np.where(SCENE == 100, np.nan, SCENE / 256),
+        np.where(SCENE == 100, -9999, SCENE / np.float32(256)),
+        np.where(SCENE == 100, 65535, SCENE.astype(np.uint16) * 16),
+    ],
+    ids=["unit", "bytes", "faint", "colour", "negative", "signed", "thermal", "nan", "no data", "hot pixels"],
+)
+def test_floats_and_measurements_keep_their_contrast(values):
+    tifffile.imwrite("x.tif", values, photometric="rgb" if values.ndim == 3 else None)
+    assert probe("x.tif")[:2] == (96, 64)
+    np.testing.assert_array_equal(read_image("x.tif")[SCENE != 100, 0], SCENE[SCENE != 100])
+
+
+def test_a_jpeg_that_has_lost_its_middle_is_noticed_but_stray_bytes_are_not(tmp_path):
+    path = tmp_path / "x.jpg"
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 96, 3), np.uint8)).save(path)
+    content, whole = path.read_bytes(), read_image(path)
+    path.write_bytes(content.replace(b"\xff\xda", b"stray\xff\xda", 1))
+    np.testing.assert_array_equal(read_image(path), whole)
+    path.write_bytes(content[: len(content) // 2] + b"\xff\xd9")
+    with pytest.raises(BadImage, match="corrupt"):
+        read_image(path)
+
+
+def test_the_hosts_pixel_limit_is_neither_changed_nor_applied(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    for suffix in ("jpg", "png", "tif", "bmp"):
+        Image.fromarray(UPRIGHT).save(f"x.{suffix}")
+        assert read_image(f"x.{suffix}").shape == UPRIGHT.shape
+
+
+def test_a_large_jpeg_is_decoded_small(tmp_path):
+    Image.fromarray(np.kron(UPRIGHT, np.ones((8, 8, 1), np.uint8))).save("x.jpg")
+    assert [read_image("x.jpg", side).shape[1] for side in (96, 97, 384, 385)] == [96, 192, 384, 768]

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from urllib.parse import urlparse
 
-from repyolo.utils.datasets.layout import YAML_SUFFIXES, read_description
+from repyolo.utils.datasets.description import YAML_SUFFIXES, read_keys
 from repyolo.utils.datasets.paths import find
 from repyolo.utils.system.console import log, progress
 from repyolo.utils.system.download import download, partial_path
@@ -17,7 +17,7 @@ from repyolo.utils.system.files import atomic_path, find_shipped
 def download_dataset(name: str | Path) -> None:
     """Unpack each archive into the YAML's `path`. Files that are already there are never replaced."""
     path = find_shipped(name, "data")
-    description = read_description(path) if path.suffix.lower() in YAML_SUFFIXES else {}
+    description = read_keys(path) if path.suffix.lower() in YAML_SUFFIXES else {}
     urls, written_root = description.get("download"), description.get("path")
     urls = [urls] if isinstance(urls, str) else urls
     if not (urls and isinstance(written_root, str) and all(str(url).lower().endswith(".zip") for url in urls)):

@@ -12,30 +12,32 @@ from array import array
 from collections.abc import Iterable
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
-from repyolo.utils.datasets.indexing import Part, index
+from repyolo.utils.datasets.indexing import Facts, Part, index
 from repyolo.utils.datasets.labels import Source
-from repyolo.utils.datasets.records import Problem, Split, Texts
+from repyolo.utils.datasets.records import Split, Texts
 from repyolo.utils.system.errors import UserError
 from repyolo.utils.system.files import cache_folder, write_bytes
 
-VERSION = 1  # raise it when a reader's results change
+VERSION = 2  # raise it when a reader's results change
 IMAGES_WORTH_CACHING = 1000
 CLOCK_TICK_NS = 2 * 10**9  # FAT's; two edits within one tick have the same time
 
 
-def read_source(source: Source, class_count: int | None) -> Part:
-    identity = (VERSION, source.read.__module__, source.path, source.root, source.images, source.listed_in, class_count)
+def read_source(source: Source, class_count: int | None, decode: bool) -> Part:
+    places = source.path, source.root, source.images, source.listed_in
+    identity = (VERSION, source.read.__module__, *places, class_count)
     path = cache_folder() / "index" / f"{hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]}.npz"
-    with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # only a cache: read afresh
-        if part := _load(path):
+    with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # only a cache
+        if part := _load(path, decode):
             return part
 
     started = time.time_ns()
     labels = source.read(source)
-    part = index(labels, class_count)
-    if len(labels.images) >= IMAGES_WORTH_CACHING and not any(problem.is_error for problem in part.problems):
+    part = index(labels, class_count, decode)
+    if len(labels.images) >= IMAGES_WORTH_CACHING and not any(problem.is_error for problem in part.facts.problems):
         watched = list(filter(None, dict.fromkeys(labels.watched + labels.label_files + labels.images)))
         fingerprint, last_change = _fingerprint(watched)
         if last_change < started - CLOCK_TICK_NS:
@@ -66,23 +68,28 @@ def _save(path: Path, part: Part, watched: list[str], fingerprint: str) -> None:
     split, buffer = part.split, io.BytesIO()
     np.savez(
         buffer,
-        facts=Texts.of([json.dumps([fingerprint, part.names, part.category_ids, part.problems])]).packed,
+        facts=Texts.of([fingerprint, json.dumps(msgspec.to_builtins(part.facts))]).packed,
         watched=Texts.of(watched).packed,
         files=split.files.packed,
         image_ids=split.image_ids.packed,
         sizes=split.sizes,
         counts=split.counts,
         boxes=split.boxes,
+        regions=split.regions,
+        label_files=part.label_files.packed,
+        checksums=part.checksums,
+        thumbnails=part.thumbnails,
     )
     write_bytes(path, buffer.getbuffer())
 
 
-def _load(path: Path) -> Part | None:
+def _load(path: Path, needs_thumbnails: bool) -> Part | None:
     with np.load(path, allow_pickle=False) as stored:
-        fingerprint, names, category_ids, problems = json.loads(Texts(stored["facts"])[0])
-        if _fingerprint(Texts(stored["watched"]))[0] != fingerprint:
+        fingerprint, facts = Texts(stored["facts"])
+        thumbnails = stored["thumbnails"]
+        if (needs_thumbnails and not thumbnails.size) or _fingerprint(Texts(stored["watched"]))[0] != fingerprint:
             return None
-        split = Split(
-            Texts(stored["files"]), Texts(stored["image_ids"]), stored["sizes"], stored["counts"], stored["boxes"]
-        )
-    return Part(split, names, category_ids, [Problem(*problem) for problem in problems])
+        arrays = (stored[name] for name in ("sizes", "counts", "boxes", "regions"))
+        split = Split(Texts(stored["files"]), Texts(stored["image_ids"]), *arrays)
+        label_files, checksums = Texts(stored["label_files"]), stored["checksums"]
+    return Part(split, label_files, checksums, thumbnails, msgspec.convert(json.loads(facts), Facts))

@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 from repyolo.utils.datasets.records import CROWD, Split, corners_of
-from repyolo.utils.images import BadImage, Pixels, fit_within, read_image, resize
+from repyolo.utils.image_files import BadImage, read_image
+from repyolo.utils.images import Pixels, fit_within, resize
 from repyolo.utils.system.console import log, progress
 from repyolo.utils.system.errors import UserError
 from repyolo.utils.system.machine import free_memory
@@ -19,10 +20,10 @@ LARGEST_AUTOMATIC_CACHE = 4 * 2**30  # a container's limit can lie far below the
 class ImageStore:
     """`cache` is True to insist on one, None to have one if it is small beside the free memory."""
 
-    def __init__(self, split: Split, limit: tuple[int, int], cache: bool | None = False) -> None:
-        self.split, self.limit = split, limit
+    def __init__(self, split: Split, limit: tuple[int, int], cache: bool | None = False, bands: int = 3) -> None:
+        self.split, self.limit, self.bands = split, limit, bands
         self.sizes = np.array([fit_within(size, limit) for size in split.sizes.tolist()], np.int64).reshape(-1, 2)
-        self._starts = np.concatenate([[0], np.cumsum(self.sizes.prod(1) * 3)])
+        self._starts = np.concatenate([[0], np.cumsum(self.sizes.prod(1) * bands)])
         self._readable = np.ones(len(split), bool)
         self._cache: torch.Tensor | None = None  # torch shares a tensor with spawned workers; it would copy an array
 
@@ -44,7 +45,7 @@ class ImageStore:
     def _decode(self, index: int) -> Pixels | None:
         width, height = self.sizes[index].tolist()
         try:
-            return resize(read_image(self.split.files[index], max(width, height)), (width, height))
+            return resize(read_image(self.split.files[index], 2 * max(width, height), self.bands), (width, height))
         except BadImage as error:  # damage that the header did not show
             log.warning(f"{error} (left out)")
             self._readable[index] = False
@@ -57,7 +58,7 @@ class ImageStore:
         if self._cache is None:
             return self._decode(index)
         width, height = self.sizes[index]
-        return self._cache.numpy()[self._starts[index] : self._starts[index + 1]].reshape(height, width, 3)
+        return self._cache.numpy()[self._starts[index] : self._starts[index + 1]].reshape(height, width, self.bands)
 
     def objects(self, index: int) -> NDArray[np.float64]:
         """Class and corners, in pixels of the stored image, of everything but crowds."""

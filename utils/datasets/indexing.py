@@ -3,17 +3,21 @@
 import json
 import os
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from repyolo.utils.datasets.labels import COLUMNS, MAX_BOXES_PER_IMAGE, MAX_CLASSES, Labels
-from repyolo.utils.datasets.records import BOX, Problem, Split, Texts
-from repyolo.utils.images import BadImage, probe
+from repyolo.utils.datasets.labels import COLUMNS, MAX_BOXES_PER_IMAGE, MAX_CLASSES, REGION, Coding, Labels
+from repyolo.utils.datasets.records import BOX, IGNORED_REGION, Problem, Split, Texts
+from repyolo.utils.datasets.similarity import SIDE, Thumbnails, thumbnail
+from repyolo.utils.image_files import BadImage, Header, probe
 from repyolo.utils.system.console import progress
 from repyolo.utils.system.machine import core_count
+from repyolo.utils.system.threads import map_ahead
 
 IMAGE, LINE, CLS, KIND, AREA = range(5)
 CORNER, EXTENT = slice(5, 7), slice(7, 9)
@@ -23,35 +27,109 @@ IMAGES_WORTH_A_POOL = 20_000
 Table = NDArray[np.float64]
 
 
-@dataclass
-class Part:
-    """One source, checked. Classes are numbered as the source numbers them."""
+class Facts(msgspec.Struct):
+    """What is known of a source beside its arrays. `Labels` explains the fields that it shares."""
 
-    split: Split
-    names: list[str] | None
+    names: list[str]
     category_ids: list[int | str] | None
+    class_lists: dict[str, list[str]]
+    numbered: list[tuple[str, int]]  # the classes after `names`: each a class list, or none, and a number
+    formats: list[str]
+    label_folders: dict[str, list[str]]
+    relocated: dict[str, str]
+    links: dict[str, str]  # the real paths of the images that are symbolic links
+    extra_bands: list[str]  # images with more than three bands that are not alpha
+    unreadable: list[str]  # images that are left out, and their label files
     problems: list[Problem]
 
 
-def index(labels: Labels, class_count: int | None) -> Part:
-    """`class_count` bounds the class ids of a format that has no names."""
-    sizes = _image_sizes(labels)
+@dataclass(frozen=True)
+class Part:
+    """One source, checked. Each array has a row for each image, but `thumbnails` has no columns unless asked."""
+
+    split: Split
+    label_files: Texts
+    checksums: NDArray[np.int64]
+    thumbnails: Thumbnails
+    facts: Facts
+
+    def subset(self, keep: NDArray[np.bool_]) -> "Part":
+        if keep.all():
+            return self
+        return replace(
+            self,
+            split=self.split.subset(keep),
+            label_files=self.label_files.subset(keep),
+            checksums=self.checksums[keep],
+            thumbnails=self.thumbnails[keep],
+        )
+
+
+class _Seen(NamedTuple):
+    header: Header = Header(0, 0, False, 0, 0)
+    thumbnail: bytes = b""
+    real_path: str = ""  # if it is a link
+    fault: str = ""
+
+
+def index(labels: Labels, class_count: int | None, decode: bool) -> Part:
+    """`class_count` bounds numbered classes. With `decode`, each image is read whole, and gets a thumbnail."""
+    seen = _look_at_images(labels, decode)
+    headers = np.array([one.header for one in seen], np.int64).reshape(-1, len(Header._fields))
+    sizes, readable = headers[:, :2].astype(np.int32), headers[:, 0] > 0
+    position = {coding: place for place, coding in enumerate(dict.fromkeys(labels.codings))}
+    codings = _Codings(list(position), np.array([position[coding] for coding in labels.codings], np.int64))
+
     rows = np.frombuffer(labels.rows, np.float64).reshape(-1, len(COLUMNS))
     rows = rows[np.argsort(rows[:, IMAGE], kind="stable")]
-    rows = _valid_numbers(rows[sizes[rows[:, IMAGE].astype(int), 0] > 0], labels, class_count)
-    rows = _without_duplicates(_within_images(rows, sizes, labels), labels)
+    rows = _valid_numbers(rows[readable[rows[:, IMAGE].astype(int)]], labels, codings)
+    rows = _within_images(_valid_classes(rows, labels, codings, class_count), sizes, labels, codings)
+    is_region = rows[:, KIND] == REGION
+    regions = np.empty(int(is_region.sum()), IGNORED_REGION)
+    regions["xywh"], regions["image"] = rows[is_region, 5:], rows[is_region, IMAGE]
+    rows = _without_duplicates(rows[~is_region] if len(regions) else rows, labels)
+    numbered = _number_classes(rows, len(labels.names), codings)
 
     counts = np.bincount(rows[:, IMAGE].astype(int), minlength=len(sizes))
     for image in np.flatnonzero(counts > MAX_BOXES_PER_IMAGE):
-        labels.error(
-            labels.images[image], f"{counts[image]:,} boxes are more than the limit of {MAX_BOXES_PER_IMAGE:,}"
-        )
+        message = f"{counts[image]:,} boxes are more than the limit of {MAX_BOXES_PER_IMAGE:,}"
+        labels.error(labels.images[image], message)
     boxes = np.empty(len(rows), BOX)
     boxes["xywh"], boxes["cls"], boxes["kind"] = rows[:, 5:], rows[:, CLS], rows[:, KIND]
     boxes["area"] = np.where(rows[:, AREA] > 0, rows[:, AREA], rows[:, EXTENT].prod(1))
-    split = Split(Texts.of(labels.images), Texts.of(_image_ids(labels)), sizes, counts, boxes)
-    readable = sizes[:, 0] > 0
-    return Part(split if readable.all() else split.subset(readable), labels.names, labels.category_ids, labels.problems)
+    split = Split(Texts.of(labels.images), Texts.of(_image_ids(labels)), sizes, counts, boxes, regions)
+
+    width = SIDE * SIDE if decode else 0
+    thumbnails = np.frombuffer(b"".join(one.thumbnail or bytes(width) for one in seen), np.uint8)
+    facts = Facts(
+        names=list(labels.names),
+        category_ids=labels.category_ids,
+        class_lists=labels.class_lists,
+        numbered=numbered,
+        formats=sorted(labels.formats),
+        label_folders=labels.label_folders,
+        relocated=labels.relocated,
+        links={path: one.real_path for path, one in zip(labels.images, seen, strict=True) if one.real_path},
+        extra_bands=[labels.images[image] for image in np.flatnonzero(headers[:, 3] > 3)],
+        unreadable=[path for i in np.flatnonzero(~readable) for path in (labels.images[i], labels.label_files[i])],
+        problems=labels.problems,
+    )
+    part = Part(split, Texts.of(labels.label_files), headers[:, 4], thumbnails.reshape(len(seen), width), facts)
+    return part.subset(readable)
+
+
+class _Codings(NamedTuple):
+    distinct: list[Coding]
+    of_image: NDArray[np.int64]
+
+    def of_rows(self, rows: Table) -> NDArray[np.int64]:
+        return np.asarray(self.of_image[rows[:, IMAGE].astype(int)])
+
+    def in_fractions(self, rows: Table) -> NDArray[np.bool_]:
+        return np.array([one.in_fractions for one in self.distinct], bool)[self.of_rows(rows)]
+
+    def numbered(self, rows: Table) -> NDArray[np.bool_]:
+        return np.array([one.numbered for one in self.distinct], bool)[self.of_rows(rows)]
 
 
 def _image_ids(labels: Labels) -> list[str]:
@@ -63,33 +141,35 @@ def _image_ids(labels: Labels) -> list[str]:
     return [stem.lstrip("0") or "0" for stem in stems] if numeric else [json.dumps(stem) for stem in stems]
 
 
-def _probe(path: str) -> tuple[int, int, bool] | str:
+def _look_at(path: str, decode: bool) -> _Seen:
     try:
-        return probe(path)
+        real_path = os.path.realpath(path) if os.path.islink(path) else ""
+        return _Seen(probe(path), thumbnail(path) if decode else b"", real_path)
     except BadImage as error:
-        return error.cause
+        return _Seen(fault=error.cause)
 
 
-def _image_sizes(labels: Labels) -> NDArray[np.int32]:
-    """Zero for an image that cannot be read."""
-    if len(labels.images) < IMAGES_WORTH_A_POOL:
-        found = [_probe(path) for path in progress(labels.images, "Checking images")]
+def _look_at_images(labels: Labels, decode: bool) -> list[_Seen]:
+    look_at, count = partial(_look_at, decode=decode), len(labels.images)
+    if count < IMAGES_WORTH_A_POOL:
+        results = map_ahead(look_at, labels.images) if decode else map(look_at, labels.images)
+        seen = list(progress(results, "Checking images", total=count))
     else:
         with ProcessPoolExecutor(min(core_count(), 16)) as pool:
-            results = pool.map(_probe, labels.images, chunksize=500)
-            found = list(progress(results, "Checking images", total=len(labels.images)))
+            seen = list(progress(pool.map(look_at, labels.images, chunksize=500), "Checking images", total=count))
 
-    for path, label_file, stated, result in zip(
-        labels.images, labels.label_files, labels.stated_sizes, found, strict=True
-    ):
-        if isinstance(result, str):
-            labels.warn(path, result, "image")
-        elif all(stated) and stated != result[:2]:
-            turned = result[2] and stated[::-1] == result[:2]
-            hint = "Its EXIF tag turns it; if the labels ignore that, remove the tag" if turned else "Was it resized"
-            size = f"{stated[0]:g} x {stated[1]:g}, but it is {result[0]} x {result[1]}"
-            labels.error(label_file, f"says that {os.path.basename(path)} is {size}. {hint}{'.' if turned else '?'}")
-    return np.array([(0, 0) if isinstance(result, str) else result[:2] for result in found], np.int32).reshape(-1, 2)
+    for path, label_file, stated, one in zip(labels.images, labels.label_files, labels.stated_sizes, seen, strict=True):
+        size = one.header[:2]
+        if one.fault:
+            labels.warn(path, one.fault, "image")
+        elif all(stated) and stated != size:
+            is_turned = one.header.swapped and stated[::-1] == size
+            hint = (
+                "Its EXIF tag turns it; if the labels ignore that, remove the tag." if is_turned else "Was it resized?"
+            )
+            sizes = f"{stated[0]:g} x {stated[1]:g}, but it is {size[0]} x {size[1]}"
+            labels.error(label_file, f"says that {os.path.basename(path)} is {sizes}. {hint}")
+    return seen
 
 
 def _where(row: Any, labels: Labels) -> str:
@@ -102,28 +182,44 @@ def _refuse(rows: Table, wrong: Any, labels: Labels, message: str) -> Table:
     return rows[~wrong] if wrong.any() else rows
 
 
-def _valid_numbers(rows: Table, labels: Labels, class_count: int | None) -> Table:
+def _valid_numbers(rows: Table, labels: Labels, codings: _Codings) -> Table:
     rows = _refuse(rows, ~np.isfinite(rows).all(1), labels, "a value is NaN or infinite")
-    if labels.in_fractions:
-        in_pixels = (np.abs(rows[:, 5:]) > LARGEST_FRACTION).any(1)
-        rows = _refuse(rows, in_pixels, labels, "these look like pixels; divide them by the image's width and height")
-    elif len(rows) and rows[:, 5:].max() <= 1 and rows[:, EXTENT].any():
-        labels.error(_where(rows[0], labels), "every box is below a pixel; this format takes pixels, not fractions")
-    if labels.names is not None or not len(rows):
-        return rows
-    classes, limit = rows[:, CLS], class_count or MAX_CLASSES
-    from_one = classes.min() >= 1 and classes.max() == limit
-    hint = ". The ids seem to start at 1; they must start at 0" if from_one else ""
-    wrong = (classes < 0) | (classes >= limit) | (classes % 1 != 0)
-    return _refuse(rows, wrong, labels, f"class {{cls:g}} is not a whole number from 0 to {limit - 1}{hint}")
+    too_large = codings.numbered(rows) & (np.abs(rows[:, 5:]) > LARGEST_FRACTION).any(1)
+    rows = _refuse(rows, too_large, labels, "these look like pixels; divide them by the image's width and height")
+    in_pixels = rows[~codings.in_fractions(rows)]
+    if len(in_pixels) and in_pixels[:, 5:].max() <= 1 and in_pixels[:, EXTENT].any():
+        message = "every box is below a pixel; this format takes pixels, not fractions"
+        labels.error(_where(in_pixels[0], labels), message)
+    return rows
 
 
-def _within_images(rows: Table, sizes: NDArray[np.int32], labels: Labels) -> Table:
+def _valid_classes(rows: Table, labels: Labels, codings: _Codings, class_count: int | None) -> Table:
+    limits = [max(class_count or 0, len(labels.class_lists.get(one.class_list, ()))) for one in codings.distinct]
+    for limit in set(limits):
+        bounded = codings.numbered(rows) & (np.array(limits)[codings.of_rows(rows)] == limit)
+        classes, limit = rows[:, CLS], min(limit or MAX_CLASSES, MAX_CLASSES)
+        from_one = bounded.any() and classes[bounded].min() >= 1 and classes[bounded].max() == limit
+        hint = ". The ids seem to start at 1; they must start at 0" if from_one else ""
+        wrong = bounded & ((classes < 0) | (classes >= limit) | (classes % 1 != 0))
+        rows = _refuse(rows, wrong, labels, f"class {{cls:g}} is not a whole number from 0 to {limit - 1}{hint}")
+    return rows
+
+
+def _number_classes(rows: Table, named_count: int, codings: _Codings) -> list[tuple[str, int]]:
+    """Give each number of each class list a class of its own, after the named ones, in place."""
+    numbered = codings.numbered(rows)
+    keys = codings.of_rows(rows)[numbered] * MAX_CLASSES + rows[numbered, CLS].astype(np.int64)
+    distinct, positions = np.unique(keys, return_inverse=True)
+    rows[numbered, CLS] = named_count + positions
+    return [(codings.distinct[key // MAX_CLASSES].class_list, key % MAX_CLASSES) for key in distinct.tolist()]
+
+
+def _within_images(rows: Table, sizes: NDArray[np.int32], labels: Labels, codings: _Codings) -> Table:
     limits = sizes[rows[:, IMAGE].astype(int)]
     corner, extent = rows[:, CORNER], rows[:, EXTENT]
-    if labels.in_fractions:
-        corner *= limits
-        extent *= limits
+    scales = np.where(codings.in_fractions(rows)[:, None], limits, 1)
+    corner *= scales
+    extent *= scales
     corner += np.minimum(extent, 0)  # a box that was dragged from its far corner
     np.abs(extent, out=extent)
 
@@ -136,7 +232,7 @@ def _within_images(rows: Table, sizes: NDArray[np.int32], labels: Labels) -> Tab
     corner[overhanging], extent[overhanging] = near, far - near
 
     sizeless = (extent <= 0).any(1)
-    for row in rows[sizeless]:
+    for row in rows[sizeless & (rows[:, KIND] != REGION)]:
         labels.warn(_where(row, labels), "the box has no size inside the image", "box")
     return rows[~sizeless]
 

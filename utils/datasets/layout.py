@@ -1,72 +1,76 @@
-"""From what `--data` names, a YAML, a JSON file or a folder, to the sources of each split and the class names."""
+"""From what `--data` names to the sources of each split. This is a guess from names; accounting.py checks it."""
 
+import itertools
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from repyolo.utils.datasets import description as descriptions
+from repyolo.utils.datasets.description import Description, read_description, read_keys
+from repyolo.utils.datasets.inventory import label_like_files
+from repyolo.utils.datasets.label_files import LABEL_FOLDERS, LabelFinder
 from repyolo.utils.datasets.labels import Source
-from repyolo.utils.datasets.names import find_names_file, names_from_description, read_names_file
-from repyolo.utils.datasets.paths import child, find, listing, not_found, split_named_by, visible
-from repyolo.utils.datasets.readers import coco, darknet, voc, yolo
-from repyolo.utils.images import is_image_name
-from repyolo.utils.system.errors import UserError, suggest
-from repyolo.utils.system.yaml_files import read_yaml
+from repyolo.utils.datasets.paths import IMAGE_FOLDERS, child, images_below, listing, split_named_by, subfolders
+from repyolo.utils.datasets.readers import annotation_sources, coco, per_image, source_at
+from repyolo.utils.image_files import is_image_name
+from repyolo.utils.system.errors import UserError, first_few
 
-# A new format is one module with `claim` and `read`, and one entry here. The first to claim a path reads it.
-FORMATS: list[Callable[[Path, Path], Source | None]] = [coco.claim, voc.claim, yolo.claim]
+DEEPEST_SEARCH = 4  # folders below `--data`
+IMAGES_TO_SAMPLE = 500  # to see whether a folder has labels
 
-SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-YAML_SUFFIXES = (".yaml", ".yml")
+Sources = dict[str, list[Source]]
 
 
 @dataclass
 class Layout:
     root: Path
-    sources: dict[str, list[Source]] = field(default_factory=dict)
-    names: list[str] | None = None
-    missing: dict[str, str] = field(default_factory=dict)  # why a split that is described has no sources
+    sources: Sources = field(default_factory=dict)
+    description: Description | None = None
+    homes: list[Path] = field(default_factory=list)  # the folders whose every file must be accounted for
 
+    @property
+    def missing(self) -> dict[str, str]:
+        return self.description.missing if self.description else {}
 
-def read_description(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() == ".data":
-        return darknet.read_description(path)
-    return {str(key).strip().lower(): value for key, value in read_yaml(path, as_text=True).items()}
+    @property
+    def is_described(self) -> bool:
+        """Whether the user chose the splits, and they are no guess."""
+        return bool(self.description and self.description.found)
 
 
 def find_layout(path: Path) -> Layout:
     path = Path(os.path.abspath(path))
     if path.is_dir():
-        layout = _from_folder(path)
-    elif path.suffix.lower() == ".json":
-        layout = _from_json(path)
-    elif path.suffix.lower() in (*YAML_SUFFIXES, ".data"):
-        layout = _from_description(path)
+        layout = _from_folder(path, DEEPEST_SEARCH) or _refuse(path)
+        layout.homes = [path, *layout.homes]
+    elif path.suffix.lower() in (".json", ".xml"):
+        layout = _from_annotation_file(path)
+    elif path.suffix.lower() in descriptions.SUFFIXES:
+        layout = _from_description(read_description(path))
     else:
-        raise UserError(f"{path}: expected a dataset's folder, its YAML, a COCO JSON file or Darknet's obj.data.")
-    if layout.names is None:
-        folders = [source.path for sources in layout.sources.values() for source in sources if source.read is yolo.read]
-        if folders and (names_file := find_names_file(layout.root, folders)):
-            layout.names = read_names_file(names_file)
-    layout.sources = {split: [_official(s, split) for s in sources] for split, sources in layout.sources.items()}
+        raise UserError(f"{path}: expected a dataset's folder, its YAML, an annotation file or Darknet's obj.data.")
+    layout.sources = {split: [_official(one, split) for one in found] for split, found in layout.sources.items()}
     return layout
 
 
-def _claim(path: Path, root: Path) -> Source:
-    for claim in FORMATS:
-        if source := claim(path, root):
-            return source
-    raise UserError(f"{path}: expected a folder of images, a .txt list of images or a COCO JSON file.")
+def _refuse(root: Path) -> Layout:
+    files = label_like_files(root)
+    raise UserError(
+        f"{root}: no dataset was found. Looked for data.yaml, obj.data, train.txt, JSON and XML annotations (here, in "
+        "annotations/ and in train/), ImageSets/Main, and labelled images here and in the folders below."
+        + (f" These files were found and not understood: {first_few(files)}" if files else "")
+    )
 
 
 def _official(source: Source, split: str) -> Source:
     """COCO's own JSON for a folder or list such as `val2017`, where there is one: it alone has crowds and areas."""
-    if source.read is not yolo.read:
+    if source.read is not per_image.read or source.images:
         return source
     roots = dict.fromkeys([source.path.parent, source.path.parent.parent, source.root])
-    files = (file for root in roots for file in coco.annotation_files(root / "annotations"))
-    file = next((file for file in files if coco.tag(file) == source.path.stem), None)
+    files = (one for root in roots for one in annotation_sources(root / "annotations", root) if one.read is coco.read)
+    file = next((one.path for one in files if coco.tag(one.path) == source.path.stem), None)
     if file is None:
         return source
     is_list = source.path.is_file()
@@ -83,136 +87,184 @@ def _official(source: Source, split: str) -> Source:
     )
 
 
-def _from_description(path: Path) -> Layout:
-    description = read_description(path)
-    if "kpt_shape" in description:
-        raise UserError(f"{path}: this is a keypoint dataset, whose rows would be misread as polygons.")
-    written_root = str(description.get("path") or "")
-    root = find(written_root, [path.parent]) if written_root else None
-    bases = [Path(root), path.parent] if root else [path.parent]
-    entries = {
-        SPLIT_KEYS[key]: value if isinstance(value, list) else [value]
-        for key, value in description.items()
-        if key in SPLIT_KEYS and value not in ("", "null", "~", "None", [])
-    }
-    for key in description.keys() - SPLIT_KEYS.keys():
-        if (hint := suggest(key, [*SPLIT_KEYS, "names"])).startswith("Did") and hint.split("'")[1] not in description:
-            raise UserError(f"{path}: unknown key '{key}'. {hint}")
-
-    if entries:
-        layout = _from_entries(entries, bases, path)
-    elif root and Path(root).is_dir():
-        layout = _from_contents(Path(root))
-    elif written_root:
-        fetch = "\nAdd --download to fetch it." if isinstance(description.get("download"), list) else ""
-        raise UserError(f"{path}: {not_found(written_root, [path.parent])}{fetch}")
-    else:
-        raise UserError(f"{path}: it has no 'train' or 'val' key that says where the images are.")
-    return replace(layout, names=names_from_description(description, path))
+def _from_description(description: Description) -> Layout:
+    root = description.root or description.path.parent
+    if not (description.found or description.missing):
+        layout = _from_contents(root, DEEPEST_SEARCH) or _refuse(root)
+        return Layout(layout.root, layout.sources, description, [root])
+    sources = {split: [source_at(path, root) for path in paths] for split, paths in description.found.items()}
+    homes = [_home_of(path, root) for paths in description.found.values() for path in paths]
+    return Layout(root, sources, description, homes)
 
 
-def _from_entries(entries: dict[str, list[Any]], bases: list[Path], path: Path) -> Layout:
-    layout = Layout(bases[0])
-    for split, written_paths in entries.items():
-        for written in map(str, written_paths):
-            found = find(written, bases)
-            # Dropping leading folders must not turn `old/val/images` into an `images` that holds every split.
-            if found is None or (_names_split(written, split) and not _names_split(found, split)):
-                layout.missing[split] = f"{path}: {split}: {not_found(written, bases)}"
-            else:
-                layout.sources.setdefault(split, []).append(_claim(Path(found), layout.root))
-    return layout
+def _home_of(entry: Path, root: Path) -> Path:
+    """The dataset that a YAML's entry belongs to. The YAML's own folder may hold a whole project, or many datasets."""
+    home = entry if entry.is_dir() else entry.parent
+    for folder in (home, *home.parents[:2]):
+        if folder == root:
+            return root
+        if folder.name.lower() in (*IMAGE_FOLDERS, *LABEL_FOLDERS, "imagesets") or _is_only_split_name(folder.name):
+            home = folder.parent
+    return root if home.parent == root and entry == home else home
 
 
-def _names_split(path: str, split: str) -> bool:
-    return split in map(split_named_by, path.replace("\\", "/").rstrip("/").split("/")[-2:])
-
-
-def _from_json(path: Path) -> Layout:
+def _from_annotation_file(path: Path) -> Layout:
     """The file, with the other splits of the export that it belongs to."""
     in_subfolder = path.parent.name.lower() == "annotations" or split_named_by(path.parent.name)
     root = path.parent.parent if in_subfolder else path.parent
-    own = Source(coco.read, path, root)
-    split = _split_of_json(path)
-    others = _coco_sources(root) if split else {}
-    return Layout(root, others | {split or "train": [own]})
+    split = _split_of_file(path, root)
+    others = _annotation_files(root) if split else {}
+    return Layout(root, others | {split or "train": [source_at(path, root)]}, homes=[root])
 
 
-def _from_folder(root: Path) -> Layout:
-    files = [path for path in visible(root) if path.suffix.lower() in (*YAML_SUFFIXES, ".data") and path.is_file()]
+def _from_folder(root: Path, depth: int) -> Layout | None:
+    names = [name for name in sorted(listing(root)) if name.lower().endswith(descriptions.SUFFIXES) and name[0] != "."]
+    files = [root / name for name in names if (root / name).is_file()]
     usual = [path for path in files if path.stem.lower() in ("data", "dataset", "obj")]
-    described = usual[:1] or [path for path in files if read_description(path).keys() & SPLIT_KEYS.keys()]
+    described = usual[:1] or [path for path in files if _describes_splits(path)]
     if len(described) > 1:
         raise UserError(f"{root}: both {described[0].name} and {described[1].name} describe a dataset. Name one.")
-    return _from_description(described[0]) if described else _from_contents(root)
+    return _from_description(read_description(described[0])) if described else _from_contents(root, depth)
 
 
-def _from_contents(root: Path) -> Layout:
-    lists = _by_split([path for path in visible(root) if path.suffix.lower() == ".txt" and _lists_images(path)])
-    if not lists and (sources := _coco_sources(root)):
-        return Layout(root, sources)
-    paths = lists or _image_sets(root) or _image_folders(root)
-    if paths:
-        return Layout(root, {split: [_claim(path, root) for path in found] for split, found in paths.items()})
-    folders = [path for path in visible(root) if path.is_dir()]
-    if len(folders) == 1 and not folders[0].is_symlink():  # an archive unpacked into a folder of its own
-        return _from_folder(folders[0])
-    raise UserError(
-        f"{root}: no dataset was found. Looked for data.yaml, obj.data, train.txt, COCO JSON (here, in annotations/ "
-        "and in train/), ImageSets/Main, and images here, in images/, images/train, train/ and train/images."
-    )
+def _describes_splits(path: Path) -> bool:
+    with suppress(UserError):  # some other program's file, which is then listed as not understood
+        keys = read_keys(path)
+        return any(isinstance(keys.get(key), str | list) for key in descriptions.SPLIT_KEYS)
+    return False
+
+
+def _from_contents(root: Path, depth: int) -> Layout | None:
+    if lists := _lists(root):
+        return Layout(root, _as_sources(lists, root))
+    annotated = _annotation_files(root)
+    if annotated.keys() >= {"train", "val"}:
+        return Layout(root, annotated)
+    paths = _image_sets(root) or _image_folders(root)
+    splits_itself = paths.keys() >= {"train", "val"} and all(map(_is_labelled, paths["train"] + paths["val"]))
+    if annotated and not splits_itself:
+        return Layout(root, annotated)
+    return Layout(root, _as_sources(paths, root)) if paths else _from_subfolders(root, depth)
+
+
+def _from_subfolders(root: Path, depth: int) -> Layout | None:
+    """An archive unpacked into a folder of its own, or several datasets side by side, as VOC's years are."""
+    folders = subfolders(root) if depth else []
+    layouts = [layout for folder in folders if (layout := _from_folder(folder, depth - 1))]
+    if len(layouts) > 1:
+        layouts = [one for one in layouts if any(map(_has_labels, itertools.chain(*one.sources.values())))] or layouts
+    if len(layouts) < 2:
+        return layouts[0] if layouts else None
+    if described := [layout.description.path for layout in layouts if layout.description]:
+        raise UserError(f"{root}: it holds several datasets. Name one, such as {described[0]}, or list them in a YAML.")
+    merged = Layout(root)
+    for layout in layouts:
+        for split, sources in layout.sources.items():
+            merged.sources.setdefault(split, []).extend(
+                Source(one.read, one.path, root if one.read is per_image.read else one.root, one.images)
+                for one in sources
+            )
+    return merged
+
+
+def _as_sources(paths: dict[str, list[Path]], root: Path) -> Sources:
+    return {split: [source_at(path, root) for path in found] for split, found in paths.items()}
 
 
 def _by_split(paths: list[Path]) -> dict[str, list[Path]]:
+    """Shortest name first, since of two sources of an image the first is used: `train` before `train_old`."""
     grouped: dict[str, list[Path]] = {}
-    for path in paths:
+    for path in sorted(paths, key=lambda path: (len(path.name), path)):
         if split := split_named_by(path.name):
             grouped.setdefault(split, []).append(path)
     return grouped
 
 
+def _lists(root: Path) -> dict[str, list[Path]]:
+    names = [name for name in listing(root) if name.lower().endswith(".txt") and name[0] != "."]
+    return _by_split([root / name for name in names if split_named_by(name) and _lists_images(root / name)])
+
+
 def _lists_images(path: Path) -> bool:
-    if not split_named_by(path.name):
-        return False
     with path.open(errors="replace") as file:
-        return is_image_name(file.read(4096).strip().partition("\n")[0].strip())
+        lines = [line.strip().strip('"') for line in file.read(4096).splitlines()]
+    return is_image_name(next((line for line in lines if line and not line.startswith("#")), ""))
 
 
-def _split_of_json(path: Path) -> str | None:
-    return split_named_by(path.name) or split_named_by(path.parent.name)
+def _split_of_file(path: Path, root: Path) -> str | None:
+    return (path.parent != root and split_named_by(path.parent.name)) or split_named_by(path.name)
 
 
-def _coco_sources(root: Path) -> dict[str, list[Source]]:
-    folders = [path for path in visible(root) if split_named_by(path.name) or path.name.lower() == "annotations"]
-    files: dict[str, list[Path]] = {}
-    for file in coco.annotation_files(root):
-        files.setdefault(split_named_by(file.name) or "train", []).append(file)
-    for file in (file for folder in folders for file in coco.annotation_files(folder)):
-        files.setdefault(_split_of_json(file) or "train", []).append(file)
+def _annotation_files(root: Path) -> Sources:
+    """A file whose name gives no split trains only if no other is named for that: it may hold every split's images."""
+    folders = [path for path in subfolders(root) if split_named_by(path.name) or path.name.lower() == "annotations"]
+    sources = [source for folder in [root, *folders] for source in annotation_sources(folder, root)]
+    by_split: Sources = {}
+    for source in sorted(sources, key=lambda source: (len(source.path.name), source.path)):
+        by_split.setdefault(_split_of_file(source.path, root) or "", []).append(source)
+    if unnamed := by_split.pop("", None):
+        by_split.setdefault("train", unnamed)
     # The evaluation server takes test-dev, which is a part of test2017.
-    if server_files := [file for file in files.get("test", []) if "test-dev" in file.name]:
-        files["test"] = server_files
-    return {split: [Source(coco.read, file, root) for file in found] for split, found in files.items()}
+    if for_the_server := [source for source in by_split.get("test", []) if "test-dev" in source.path.name]:
+        by_split["test"] = for_the_server
+    return by_split
 
 
 def _image_sets(root: Path) -> dict[str, list[Path]]:
     """VOC's lists. Those of single classes, such as `cat_train.txt`, lie beside them."""
     sets = child(root, "ImageSets")
-    main = sets and (child(sets, "Main") or sets)
+    if sets is None:
+        return {}
     preferred = {"train": ["train", "trainval", "default"], "val": ["val", "valid", "validation"], "test": ["test"]}
-    found = {
-        split: [path for name in names if main and (path := child(main, f"{name}.txt"))][:1]
-        for split, names in preferred.items()
-    }
-    return {split: paths for split, paths in found.items() if paths}
+    main = child(sets, "Main") or sets
+    found = {split: child(main, *(f"{name}.txt" for name in names)) for split, names in preferred.items()}
+    return {split: [path] for split, path in found.items() if path}
 
 
 def _image_folders(root: Path) -> dict[str, list[Path]]:
-    images = child(root, "images") or child(root, "JPEGImages")
+    images = child(root, *IMAGE_FOLDERS)
+    images = images if images and images.is_dir() and _has_images(images) else None
     for parent in filter(None, [images, root]):
-        folders = [path for path in visible(parent) if split_named_by(path.name) and path.is_dir()]
-        if by_split := _by_split(folders):
-            return {split: [child(path, "images") or path for path in paths] for split, paths in by_split.items()}
-    if images or any(map(is_image_name, listing(root))):
+        if by_split := _split_folders(parent):
+            return {split: [_images_in(path) for path in paths] for split, paths in by_split.items()}
+    has_loose_images = any(map(is_image_name, listing(root)))
+    if images or (has_loose_images and (_is_labelled(root, below=False) or not _is_labelled(root))):
         return {"train": [images or root]}
     return {}
+
+
+def _split_folders(parent: Path) -> dict[str, list[Path]]:
+    """Beside `bus` and `car`, `train` and `test_tube` are more classes. Beside `val`, the others are for training."""
+    folders = subfolders(parent)
+    named = _by_split([path for path in folders if split_named_by(path.name) and _has_images(path)])
+    if not named:
+        return {}
+    others = [path for path in folders if not split_named_by(path.name) and _is_labelled(path)]
+    if not others or "val" in named or any(_is_only_split_name(path.name) for path in named.get("test", [])):
+        return ({"train": others} if others else {}) | named
+    return {"train": sorted([*others, *filter(_is_labelled, itertools.chain(*named.values()))])}
+
+
+def _is_only_split_name(name: str) -> bool:
+    return split_named_by(name) is not None and len(re.findall("[a-z]+", name.lower())) == 1
+
+
+def _images_in(folder: Path) -> Path:
+    inner = child(folder, *IMAGE_FOLDERS)
+    return inner if inner and inner.is_dir() and not annotation_sources(folder, folder) else folder
+
+
+def _has_images(folder: Path) -> bool:
+    return next(images_below(folder), None) is not None
+
+
+def _has_labels(source: Source) -> bool:
+    return not source.path.is_dir() or _is_labelled(source.path)
+
+
+def _is_labelled(folder: Path, below: bool = True) -> bool:
+    """Whether its images have a label file each."""
+    if not folder.is_dir():
+        return True
+    images = (image for image in images_below(folder) if below or os.path.dirname(image) == str(folder))
+    return any(map(LabelFinder(), itertools.islice(images, IMAGES_TO_SAMPLE)))

@@ -1,12 +1,17 @@
 """What the user reads: the log, progress bars and tables."""
 
+import io
 import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 from tqdm import tqdm
+
+log = logging.getLogger("repyolo")
 
 
 class _AboveBars(logging.Handler):
@@ -19,10 +24,38 @@ class _AboveBars(logging.Handler):
             sys.stdout.flush()
 
 
-log = logging.getLogger("repyolo")
-log.addHandler(_AboveBars())
-log.propagate = False
-log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # one rank speaks for all
+_CONSOLE = _AboveBars()
+
+
+@contextmanager
+def owning_console() -> Iterator[None]:
+    """For the command line. As a library, repyolo leaves the log's level and destination to its host."""
+    level, propagates = log.level, log.propagate
+    log.addHandler(_CONSOLE)
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # one rank speaks for all
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(_CONSOLE)
+        log.setLevel(level)
+        log.propagate = propagates
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence other libraries' narration, on the command line only: a host's threads share these streams."""
+    if _CONSOLE not in log.handlers:
+        yield
+        return
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
 
 
 def progress(items: Iterable[Any] | None, description: str, **settings: Any) -> "tqdm[Any]":

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import itertools
 from collections.abc import Collection, Iterable
 from types import ModuleType
 
@@ -24,6 +25,28 @@ def suggest(word: object, known: Iterable[str]) -> str:
     known = list(known)
     nearest = difflib.get_close_matches(str(word), known, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Known: {', '.join(known)}."
+
+
+def near_miss(word: object, known: Iterable[str]) -> str | None:
+    """The known word that this is one slip away from: another case, or a letter added, lost, changed or swapped."""
+    typed = str(word).lower().replace("-", "_").replace(" ", "_")
+    for candidate in known:
+        head = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(typed, candidate, strict=False))))
+        ours, theirs = typed[head:], candidate[head:]
+        swapped = ours[1::-1] + ours[2:]
+        if theirs in (ours, swapped) or (len(candidate) > 2 and (theirs[1:] in (ours, ours[1:]) or theirs == ours[1:])):
+            return candidate
+    return None
+
+
+def unused_keys(keys: Iterable[object], known: Collection[str], where: object) -> list[str]:
+    """The keys that mean nothing here. A slip for a known key that is not given is refused: it was meant to count."""
+    given = [str(key) for key in keys]
+    unused = [key for key in given if key not in known]
+    for key in unused:
+        if meant := near_miss(key, [one for one in known if one not in given]):
+            raise UserError(f"{where}: unknown key '{key}'. Did you mean '{meant}'?")
+    return unused
 
 
 def reject_unknown_keys(keys: Iterable[object], known: Collection[str], where: object) -> None:

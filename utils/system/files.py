@@ -1,6 +1,5 @@
 """Reading text, writing atomically, and the folders that the product owns."""
 
-import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -65,20 +64,6 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, default=str) + "\n")
 
 
-def make_run_folder(project: str | Path, name: str, exist_ok: bool) -> Path:
-    """Create `project/name`, or `name2`, `name3` and so on where it is taken."""
-    for number in itertools.count(1):
-        folder = Path(project) / (name if number == 1 else f"{name}{number}")
-        try:
-            folder.mkdir(parents=True, exist_ok=exist_ok)
-            break
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise UserError(f"{folder}: cannot be created: {error.strerror}. Choose another --project.") from error
-    return folder
-
-
 def cache_folder() -> Path:
     return Path(os.environ.get("REPYOLO_CACHE") or platformdirs.user_cache_dir("repyolo"))
 
@@ -97,9 +82,9 @@ def find_shipped(name: str | Path, folder: str) -> Path:
     return shipped[stem]
 
 
-def unique_names(paths: Sequence[str]) -> list[str]:
+def unique_names(paths: Sequence[str], reserved: Sequence[str] = ()) -> list[str]:
     """Names for the outputs of these inputs: each file's own, numbered where two would share a stem."""
-    taken, last_number, names = set(), dict[str, int](), []
+    taken, last_number, names = set(reserved), dict[str, int](), []
     for path in map(Path, paths):
         stem, key = path.stem, path.stem.casefold()
         while stem.casefold() in taken:

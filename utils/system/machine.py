@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from typing import TYPE_CHECKING
 
 import psutil
@@ -12,9 +13,25 @@ from repyolo.utils.system.errors import UserError
 if TYPE_CHECKING:
     import torch
 
+AVX512_VNNI = 23  # CV_CPU_AVX_512VNNI in OpenCV's cvdef.h
+
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_count() -> int:
+    """For one network. Where torch is loaded its setting holds, so that runtimes that are compared get the same."""
+    if torch := sys.modules.get("torch"):
+        return int(torch.get_num_threads())
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdigit() and int(asked) else min(core_count(), psutil.cpu_count(logical=False) or 1)
+
+
+def has_vnni() -> bool:
+    import cv2
+
+    return cv2.checkHardwareSupport(AVX512_VNNI)
 
 
 def free_memory() -> int:

@@ -1,94 +1,56 @@
-"""What every format offers: a description of the model, and a way to run it."""
+"""What every format offers when it runs. One runtime may be called from several threads at once."""
 
-import json
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import torch
-from torch import Tensor
+import cv2
+import numpy as np
+from numpy.typing import NDArray
 
-from repyolo.models.detector import Detector
-from repyolo.utils.boxes import Rows, Suppression
-from repyolo.utils.images import PADDING_GREY, Canvases, Letterbox
-from repyolo.utils.system.console import log
+from repyolo.formats.metadata import Metadata, input_size
+from repyolo.formats.runtimes.layouts import as_decoded, stacked
+from repyolo.utils.images import Canvases, Letterbox
+from repyolo.utils.nms import Decoded, Rows, Suppression
 from repyolo.utils.system.errors import UserError
 
-
-@dataclass(frozen=True)
-class Metadata:
-    """All that a client needs beside the network. Every export carries it, as JSON."""
-
-    names: list[str]
-    height: int
-    width: int
-    strides: list[int]
-    anchors: list[list[list[float]]]
-    parameters: int
-    any_size: bool = True
-    batch_size: int | None = None  # None if any will do
-    layout: str = "decoded"  # or scores, raw, nms, nms-rows
-    input: str = "float32"  # B x 3 x H x W from 0 to 1; or uint8, B x H x W x 3
-    channels: str = "RGB"
-    padding: int = PADDING_GREY  # around the image, which is scaled to fit and centred
-    precision: str = "float32"
-    float_layers: list[int] = field(default_factory=list)  # in INT8, the convolutions that --max-drop kept in float
-
-    @property
-    def stride(self) -> int:
-        return max(self.strides)
-
-    @staticmethod
-    def of(model: Detector) -> "Metadata":
-        head, size = model.head, model.img_size
-        return Metadata(model.names, size, size, head.strides, head.anchors.tolist(), model.parameter_count())
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @staticmethod
-    def from_json(text: str | bytes | None, path: Path) -> "Metadata":
-        try:
-            return msgspec.json.decode(text or "", type=Metadata)
-        except msgspec.DecodeError as error:
-            raise UserError(
-                f"{path}: it does not carry repyolo's description of its classes and input. "
-                "Export the .pt checkpoint with export.py."
-            ) from error
-
-
-def input_size(asked: list[int] | None, default: tuple[int, int], stride: int) -> tuple[int, int]:
-    """Width and height from `--img-size S` or `--img-size H W`, rounded up to the stride."""
-    if not asked:
-        return default
-    rounded = [side + -side % stride for side in asked]
-    if rounded != asked:
-        log.warning(
-            f"--img-size must be a multiple of the model's stride, {stride}: using {' '.join(map(str, rounded))}"
-        )
-    return rounded[-1], rounded[0]
+Array = NDArray[Any]
 
 
 class Runtime(ABC):
     metadata: Metadata
-    device = torch.device("cpu")
+    device = "cpu"
     precision = "float32"
+    built_in_nms: Suppression | None = None  # of an export that was made with --end2end
 
     @abstractmethod
     def prepare(self, canvases: Canvases) -> Any:
-        """The network's input."""
+        """The network's input, on its device."""
 
     @abstractmethod
-    def forward(self, prepared: Any) -> Tensor:
-        """B x N x (5 + classes): centre box in pixels of the canvas, objectness, class scores."""
+    def forward(self, prepared: Any) -> Any:
+        """The network with its decoding. The result may still be on its device."""
 
-    def __call__(self, canvases: Canvases) -> Tensor:
-        return self.forward(self.prepare(canvases))
+    def fetch(self, output: Any) -> Decoded:
+        """What `forward` gave, as an array."""
+        return np.asarray(output)
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the device."""
+
+    def __call__(self, canvases: Canvases) -> Decoded:
+        """B x N x (5 + classes): centre box in pixels of the canvas, objectness, class scores."""
+        return self.fetch(self.forward(self.prepare(canvases)))
+
+    def suppress(self, output: Any, suppression: Suppression) -> list[Rows]:
+        return [suppression(decoded) for decoded in self.fetch(output)]
 
     def detect(self, canvases: Canvases, suppression: Suppression) -> list[Rows]:
-        return [suppression(decoded) for decoded in self(canvases)]
+        return self.suppress(self.forward(self.prepare(canvases)), suppression)
+
+    def without_nms(self) -> "Runtime":
+        return self
 
     def limit(self, img_size: list[int] | None) -> tuple[int, int]:
         """The width and height that images are fitted into."""
@@ -106,5 +68,69 @@ class Runtime(ABC):
 
     def batch_size(self, limit: tuple[int, int]) -> int:
         """On a CPU, a batch whose maps outgrow the cache is slower than its images one by one."""
-        pixels = 640 * 640 * (1 if self.device.type == "cpu" else 16)
+        pixels = 640 * 640 * (1 if self.device == "cpu" else 16)
         return self.metadata.batch_size or max(min(pixels // (limit[0] * limit[1]), 32), 1)
+
+
+def as_input(canvases: Canvases, metadata: Metadata) -> Array:
+    if metadata.input == "uint8":
+        if metadata.channels == "BGR":
+            return cv2.cvtColor(canvases.reshape(-1, *canvases.shape[2:]), cv2.COLOR_RGB2BGR).reshape(canvases.shape)
+        return np.ascontiguousarray(canvases)
+    return np.divide(np.ascontiguousarray(canvases.transpose(0, 3, 1, 2)), 255, dtype=np.float32)
+
+
+class ExportRuntime(Runtime):
+    """A format's class loads its file, sets `metadata`, and runs one batch. `precision` is a wish, not a demand."""
+
+    @abstractmethod
+    def __init__(self, path: Path, device: str, precision: str) -> None: ...
+
+    @abstractmethod
+    def run(self, batch: Any) -> Sequence[Any]:
+        """The network's outputs, for a batch of the size that it takes."""
+
+    def run_all(self, batches: list[Any]) -> list[Sequence[Any]]:
+        return [self.run(batch) for batch in batches]
+
+    def images_per_run(self, count: int) -> int:
+        return self.metadata.batch_size or count
+
+    def to_device(self, batch: Array) -> Any:
+        return batch
+
+    def to_host(self, output: Any) -> Array:
+        return np.asarray(output)
+
+    def prepare(self, canvases: Canvases) -> tuple[list[Any], int]:
+        images, count = as_input(canvases, self.metadata), len(canvases)
+        size = self.images_per_run(count)
+        if count % size:
+            images = np.resize(images, (count + -count % size, *images.shape[1:]))
+        return [self.to_device(images[start : start + size]) for start in range(0, count, size)], count
+
+    def forward(self, prepared: tuple[list[Any], int]) -> tuple[list[Sequence[Any]], int]:
+        batches, count = prepared
+        results = self.run_all(batches)
+        if self.metadata.layout == "raw":  # the other layouts have their decoding inside
+            results = [[self._decoded(outputs, count)] for outputs in results]
+        return results, count
+
+    def _decoded(self, outputs: Sequence[Any], count: int) -> Decoded:
+        return as_decoded([self.to_host(one) for one in outputs], self.metadata, self.images_per_run(count))
+
+    def _images(self, output: tuple[list[Sequence[Any]], int]) -> list[Decoded]:
+        results, count = output
+        batches = (one[0] if self.metadata.layout == "raw" else self._decoded(one, count) for one in results)
+        return [image for batch in batches for image in batch][:count]
+
+    def fetch(self, output: tuple[list[Sequence[Any]], int]) -> Decoded:
+        return stacked(self._images(output))
+
+    def suppress(self, output: tuple[list[Sequence[Any]], int], suppression: Suppression) -> list[Rows]:
+        return [suppression(decoded) for decoded in self._images(output)]
+
+
+def refuse_gpu(path: Path, device: str) -> None:
+    if device.lower() not in ("", "cpu"):
+        raise UserError(f"--device {device}: {path} runs only on the CPU here.")

@@ -1,29 +1,24 @@
-"""What all export formats share: the network as it is written, and reading its output back."""
+"""What all writers share: the network with the input and output that were asked for."""
 
 import copy
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from repyolo.formats.agreement import probe_images
-from repyolo.formats.runtimes.base import Metadata, Runtime
+from repyolo.formats.metadata import Metadata
+from repyolo.formats.runtimes.base import as_input
 from repyolo.models.detector import Detector
 from repyolo.models.heads import decode
 from repyolo.models.rewrites import fold_input, ungroup
 from repyolo.options import ExportOptions
 from repyolo.utils.images import Canvases
-from repyolo.utils.system.errors import UserError
-
-Array = NDArray[Any]
 
 CERTAIN = 20.0  # as a logit
 
@@ -78,7 +73,8 @@ class Export:
         if options.ungroup:
             ungroup(self.network)
         # torch.export takes a dimension of size 1 to be fixed.
-        self.example = torch.from_numpy(as_input(probe_images(*size, self.metadata.batch_size or 2), self.metadata))
+        probe = probe_images(*size, self.metadata.batch_size or 2, model.bands)
+        self.example = torch.from_numpy(as_input(probe, self.metadata))
 
     def quantised(self, canvases: Canvases, float_layers: list[int]) -> "Export":
         """The same export in INT8. Convolutions are numbered in the order that they run."""
@@ -107,86 +103,8 @@ class Export:
         return torch.export.export(self.network, (self.example,), dynamic_shapes=shapes, strict=False)
 
 
-def as_input(canvases: Canvases, metadata: Metadata) -> Array:
-    if metadata.input == "uint8":
-        if metadata.channels == "BGR":
-            return cv2.cvtColor(canvases.reshape(-1, *canvases.shape[2:]), cv2.COLOR_RGB2BGR).reshape(canvases.shape)
-        return np.ascontiguousarray(canvases)
-    return np.divide(np.ascontiguousarray(canvases.transpose(0, 3, 1, 2)), 255, dtype=np.float32)
-
-
-class ExportRuntime(Runtime):
-    """A format's class loads its file, sets `metadata`, and runs one batch. `precision` is a wish, not a demand."""
-
-    @abstractmethod
-    def __init__(self, path: Path, device: str, precision: str) -> None: ...
-
-    @abstractmethod
-    def run(self, batch: Array) -> Sequence[Any]:
-        """The network's outputs, as arrays or tensors, for a batch of the size that it takes."""
-
-    def run_all(self, batches: list[Array]) -> list[Sequence[Any]]:
-        return [self.run(batch) for batch in batches]
-
-    def images_per_run(self, count: int) -> int:
-        return self.metadata.batch_size or count
-
-    def prepare(self, canvases: Canvases) -> Array:
-        return as_input(canvases, self.metadata)
-
-    def forward(self, prepared: Array) -> Tensor:
-        count, size = len(prepared), self.images_per_run(len(prepared))
-        if count % size:
-            prepared = np.resize(prepared, (count + -count % size, *prepared.shape[1:]))
-        results = self.run_all([prepared[start : start + size] for start in range(0, count, size)])
-        decoded = [self._decoded([torch.as_tensor(output) for output in outputs], size) for outputs in results]
-        if len(decoded) > 1:  # after NMS, batches have different numbers of rows
-            decoded = [nn.utils.rnn.pad_sequence([image for batch in decoded for image in batch], batch_first=True)]
-        return decoded[0][:count]
-
-    def _decoded(self, outputs: list[Tensor], count: int) -> Tensor:
-        """Every layout as B x N x (5 + classes), so that all share one NMS."""
-        metadata = self.metadata
-        if metadata.layout == "decoded":
-            return outputs[0]
-        if metadata.layout == "raw":
-            return decode(outputs, metadata.strides, outputs[0].new_tensor(metadata.anchors))
-        if metadata.layout == "scores":
-            rows = outputs[0].transpose(1, 2)
-            return _with_objectness(rows[..., :4], rows[..., 4:])
-        if metadata.layout == "nms":
-            _, corners, scores, classes = outputs
-        else:
-            rows = nn.utils.rnn.pad_sequence([outputs[0][outputs[0][:, 0] == image] for image in range(count)], True)
-            corners, classes, scores = rows[..., 1:5], rows[..., 5], rows[..., 6]
-        boxes = torch.cat([(corners[..., :2] + corners[..., 2:]) / 2, corners[..., 2:] - corners[..., :2]], -1)
-        is_class = classes[..., None] == torch.arange(len(metadata.names), device=classes.device)
-        return _with_objectness(boxes, is_class * scores[..., None])
-
-
-def _with_objectness(boxes: Tensor, scores: Tensor) -> Tensor:
-    return torch.cat([boxes, torch.ones_like(boxes[..., :1]), scores], -1)
-
-
-class ModuleRuntime(ExportRuntime):
-    """For the formats that PyTorch itself runs."""
-
-    module: Callable[[Tensor], Any]
-
-    @torch.inference_mode()
-    def run(self, batch: Array) -> Sequence[Any]:
-        outputs = self.module(torch.from_numpy(batch).to(self.device))
-        return [outputs] if isinstance(outputs, Tensor) else list(outputs)
-
-
-def refuse_gpu(path: Path, device: str) -> None:
-    if device.lower() not in ("", "cpu"):
-        raise UserError(f"--device {device}: {path} runs only on the CPU here.")
-
-
 @dataclass(frozen=True)
-class Format:
+class Writer:
     write: Callable[[Export, Path], None]
-    runtime: type[ExportRuntime]
     flags: frozenset[str]  # the options that it takes beyond those that all do
-    obstacle: Callable[[], str | None] = lambda: None  # why this computer cannot run it, if it cannot
+    obstacle: Callable[[], str | None] = lambda: None  # why this computer cannot run the result, if it cannot

@@ -1,19 +1,12 @@
-"""Core ML. It converts on Linux too, but runs only on macOS, where this code has not been run."""
+"""Core ML. It converts on Linux too."""
 
-import logging
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from repyolo.formats.runtimes.base import Metadata
-from repyolo.formats.writers.base import Array, Export, ExportRuntime, Format
-from repyolo.utils.system.errors import UserError, need
+from repyolo.formats.metadata import KEY
+from repyolo.formats.runtimes.coreml import coremltools, obstacle
+from repyolo.formats.writers.base import Export, Writer
 
-logging.getLogger("coremltools").setLevel(logging.ERROR)  # on import it lists every framework that it has not met
-coremltools = need("coremltools", "coreml")
-
-METADATA_KEY = "repyolo"
 _HALF_OPERATIONS = ("conv", "relu", "leaky_relu", "silu", "max_pool", "upsample_nearest_neighbor")
 
 
@@ -32,27 +25,8 @@ def write(export: Export, path: Path) -> None:
         compute_precision=half if export.options.fp16 else coremltools.precision.FLOAT32,
         skip_model_load=True,
     )
-    model.user_defined_metadata[METADATA_KEY] = export.metadata.to_json()
+    model.user_defined_metadata[KEY] = export.metadata.to_json()
     model.save(str(path))
 
 
-def obstacle() -> str | None:
-    return None if sys.platform == "darwin" else "Core ML runs only on macOS"
-
-
-class CoreMlRuntime(ExportRuntime):
-    def __init__(self, path: Path, device: str, precision: str) -> None:
-        if reason := obstacle():
-            raise UserError(f"{path}: {reason}.")
-        units = coremltools.ComputeUnit.CPU_ONLY if device.lower() == "cpu" else coremltools.ComputeUnit.ALL
-        self._model = coremltools.models.MLModel(str(path), compute_units=units)
-        self._outputs = [output.name for output in self._model.get_spec().description.output]
-        self.metadata = Metadata.from_json(self._model.user_defined_metadata.get(METADATA_KEY), path)
-        self.precision = self.metadata.precision
-
-    def run(self, batch: Array) -> Sequence[Any]:
-        outputs = self._model.predict({"images": batch})
-        return [outputs[name] for name in self._outputs]
-
-
-FORMAT = Format(write, CoreMlRuntime, frozenset({"batch_size", "fp16"}), obstacle)
+WRITER = Writer(write, frozenset({"batch_size", "fp16"}), obstacle)

@@ -1,24 +1,21 @@
-"""ONNX, run by ONNX Runtime."""
+"""ONNX."""
 
 import copy
 import io
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import onnx
-import onnxruntime
 import torch
 
-from repyolo.formats.runtimes.base import Metadata
-from repyolo.formats.writers.base import Array, Export, ExportRuntime, Format
-from repyolo.formats.writers.onnx_edits import with_half_convolutions, with_nms, with_unsigned_activations
+from repyolo.formats.metadata import KEY
+from repyolo.formats.writers.base import Export, Writer
+from repyolo.formats.writers.onnx_edits import with_half_convolutions, with_nms
+from repyolo.options import NMS_OPTIONS
 from repyolo.utils.system.errors import UserError, need
-from repyolo.utils.system.machine import gpu_numbers
 
-METADATA_KEY = "repyolo"
 OLDEST_CURRENT_OPSET = 18
-NMS_FLAGS = frozenset({"end2end", "max_wh", "topk_all", "iou_thres", "conf_thres"})
+NMS_FLAGS = frozenset({"end2end", *NMS_OPTIONS})
 
 
 def _convert(export: Export) -> onnx.ModelProto:
@@ -68,7 +65,7 @@ def build(export: Export, precision: str) -> onnx.ModelProto:
     for part in parts:
         part.ClearField("metadata_props")  # stack traces, with this computer's paths
         part.ClearField("doc_string")
-    onnx.helper.set_model_props(model, {METADATA_KEY: export.metadata.to_json()})
+    onnx.helper.set_model_props(model, {KEY: export.metadata.to_json()})
     model.ir_version = onnx.helper.find_min_ir_version_for(list(model.opset_import))  # so that older runtimes load it
     onnx.checker.check_model(model)
     return cast(onnx.ModelProto, model)
@@ -89,37 +86,7 @@ def write(export: Export, path: Path) -> None:
     path.write_bytes(build(export, export.metadata.precision).SerializeToString())
 
 
-class OnnxRuntime(ExportRuntime):
-    def __init__(self, path: Path, device: str, precision: str) -> None:
-        providers: list[Any] = ["CPUExecutionProvider"]
-        has_cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-        if gpu_numbers(device) or (not device and has_cuda and torch.cuda.is_available()):
-            if not has_cuda:
-                raise UserError(
-                    f"--device {device}: running {path} on a GPU needs onnxruntime-gpu in place of onnxruntime."
-                )
-            self.device = torch.device("cuda", (gpu_numbers(device) or [0])[0])
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": self.device.index}))
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
-        # Threads that spin between runs would take the cores from decoding and NMS.
-        settings.add_session_config_entry("session.force_spinning_stop", "1")
-        if not torch.cpu._is_vnni_supported():  # INT8 sums would overflow; avoiding that halves the speed
-            settings.add_session_config_entry("session.x64quantprecision", "1")
-        model = onnx.load(path)
-        self.metadata = Metadata.from_json({one.key: one.value for one in model.metadata_props}.get(METADATA_KEY), path)
-        self.precision = self.metadata.precision
-        if self.device.type == "cpu":
-            model = with_unsigned_activations(model)
-        self._session = onnxruntime.InferenceSession(model.SerializeToString(), settings, providers)
-
-    def run(self, batch: Array) -> Sequence[Any]:
-        outputs: list[Array] = self._session.run(None, {"images": batch})
-        return outputs
-
-
-FORMAT = Format(
+WRITER = Writer(
     write,
-    OnnxRuntime,
     NMS_FLAGS | {"batch_size", "dynamic", "dynamic_batch", "fp16", "int8", "uint8", "bgr", "opset", "simplify"},
 )

@@ -8,7 +8,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from repyolo.compression.rounding import balanced
-from repyolo.formats.runtimes.base import Metadata
+from repyolo.formats.metadata import Metadata
 from repyolo.options import ExportOptions
 
 # Marks what survives NMS, and takes the best `limit` of each image. Slots that stay empty are zero.
@@ -139,16 +139,6 @@ def balance_kernels(graph: onnx.GraphProto, convs: Iterable[onnx.NodeProto]) -> 
         if tensor.name in names:
             kernel = balanced(torch.tensor(numpy_helper.to_array(tensor)))
             tensor.CopyFrom(numpy_helper.from_array(kernel.numpy(), tensor.name))
-
-
-def with_unsigned_activations(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same INT8 model, shifted by 128. On x86, ONNX Runtime runs most convolutions of signed bytes in float."""
-    zero_points = {node.input[2] for node in model.graph.node if node.op_type == "QuantizeLinear"}
-    for tensor in model.graph.initializer:
-        if tensor.name in zero_points and tensor.data_type == TensorProto.INT8:
-            shifted = numpy_helper.to_array(tensor).astype(np.int16) + 128
-            tensor.CopyFrom(numpy_helper.from_array(shifted.astype(np.uint8), tensor.name))
-    return model
 
 
 _TYPED_BY_FIRST = ("Resize", "ReduceMean", "Slice", "Split", "Reshape")

@@ -7,7 +7,8 @@ from pathlib import Path
 import onnx
 from onnxruntime import quantization
 
-from repyolo.formats.writers.base import Array, Export, as_input
+from repyolo.formats.runtimes.base import Array, as_input
+from repyolo.formats.writers.base import Export
 from repyolo.formats.writers.onnx_edits import balance_kernels, network_body
 
 

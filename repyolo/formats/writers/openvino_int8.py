@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from repyolo.compression.rounding import INT8_STEPS, balanced
-from repyolo.formats.writers.base import Export, as_input
+from repyolo.formats.runtimes.base import as_input
+from repyolo.formats.writers.base import Export
 from repyolo.formats.writers.onnx_edits import balance_kernels
 from repyolo.formats.writers.openvino import from_onnx
 from repyolo.utils.system.errors import need

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from repyolo.compression.rounding import balanced
-from repyolo.formats.writers.base import Export, as_input
+from repyolo.formats.runtimes.base import as_input
+from repyolo.formats.writers.base import Export
 from repyolo.utils.system.errors import need
 
 quantizers = need("ai_edge_quantizer.quantizer", "tflite")

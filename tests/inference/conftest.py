@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def images(shapes):
+    return sorted((shapes.parent / "images" / "val").iterdir())
