@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from repyolo.models.graph import MODULES, unknown_module
+from repyolo.models.graph import Cfg as Cfg
 from repyolo.models.macros import MACROS, Rows
-from repyolo.utils.system.errors import UserError, reject_unknown_keys, suggest
+from repyolo.models.registry import BLOCKS
+from repyolo.utils.images import BAND_COUNTS
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import UserError, suggest, unused_keys
 from repyolo.utils.system.files import find_shipped
 from repyolo.utils.system.yaml_files import read_yaml
-
-Cfg = dict[str, Any]
 
 DEFAULTS = {"nc": 80, "ch": 3, "depth_multiple": 1.0, "width_multiple": 1.0, "activation": "SiLU", "normalize": False}
 REQUIRED = ("anchors", "backbone", "head")
@@ -20,9 +23,14 @@ def read_cfg(name: str | Path) -> Cfg:
     return flatten(read_yaml(path), path)
 
 
-def flatten(written: dict[str, Any], origin: object) -> Cfg:
-    """Check a cfg as written, ours or YOLOv7's, and join its backbone and head into `layers`."""
-    reject_unknown_keys(written, [*DEFAULTS, "repconv", *REQUIRED], origin)
+def flatten(written: dict[str, Any], origin: object, own_blocks_first: bool = True) -> Cfg:
+    """Check a cfg as written, ours or YOLOv7's, and join its backbone and head into `layers`.
+
+    `blocks` lists the modules that are the user's own, so that one of ours with the same name is never taken for it.
+    """
+    if unused := unused_keys(written, [*DEFAULTS, "repconv", *REQUIRED], origin):
+        log.warning(f"{origin}: unused, since no such key is known: {', '.join(unused)}")
+        written = {key: value for key, value in written.items() if str(key) not in unused}
     for key in REQUIRED:
         if not written.get(key):
             raise UserError(f"{origin}: '{key}' is missing.")
@@ -35,8 +43,8 @@ def flatten(written: dict[str, Any], origin: object) -> Cfg:
             raise UserError(f"{origin}: '{key}' must be a name, not {cfg[key]!r}. Leave it out for the default.")
     if not isinstance(cfg["normalize"], bool):
         raise UserError(f"{origin}: 'normalize' must be true or false, not {cfg['normalize']!r}.")
-    if cfg.pop("ch") != 3:
-        raise UserError(f"{origin}: 'ch' must be 3: images are read as RGB.")
+    if cfg["ch"] not in BAND_COUNTS:
+        raise UserError(f"{origin}: 'ch' must be 1 for grey, 3 for colour or 4, not {cfg['ch']!r}.")
     if not isinstance(cfg["backbone"], list) or not isinstance(cfg["head"], list):
         raise UserError(f"{origin}: 'backbone' and 'head' must be lists of [from, repeats, module, args].")
 
@@ -47,15 +55,18 @@ def flatten(written: dict[str, Any], origin: object) -> Cfg:
             _expand(row, flat, labels)
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise UserError(f"{origin}: layer {number}: {error}") from error
-    return cfg | {"layers": flat.rows}
+    blocks = sorted({row[2] for row in flat.rows if row[2] in BLOCKS and (own_blocks_first or row[2] not in MODULES)})
+    return cfg | {"layers": flat.rows, "blocks": blocks}
 
 
 def _expand(row: Any, flat: Rows, labels: dict[str, int]) -> None:
     if not isinstance(row, list) or len(row) not in (4, 5) or not isinstance(row[3], list | dict):
         raise ValueError(f"expected [from, repeats, module, args], got {row!r}.")
     written, repeats, module, args, *label = row
+    if not isinstance(module, str) or not any(module in known for known in (MODULES, MACROS, BLOCKS)):
+        raise ValueError(unknown_module(module))
     sources = [_resolve(one, len(flat.rows), labels) for one in (written if isinstance(written, list) else [written])]
-    if module not in MACROS:
+    if module not in MACROS or module in BLOCKS:
         flat.rows.append([sources if isinstance(written, list) else sources[0], repeats, module, args])
     elif repeats == 1 and isinstance(args, dict) and args.get("depth", 0) < MAX_LAYERS:
         MACROS[module](flat, *sources, **args)

@@ -17,15 +17,18 @@ convolution. So each block here can be rewritten, with no change in its output, 
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import TypeGuard, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from repyolo.models.registry import block as block  # put @block above a class here, and cfgs can name it
+
 BatchNorm = nn.BatchNorm2d | nn.SyncBatchNorm
+Layer = TypeVar("Layer", bound=nn.Module)
 
 
 def exact(tensor: Tensor) -> Tensor:
@@ -42,13 +45,12 @@ def fold_batch_norm(weight: Tensor, bias: Tensor | None, norm: nn.Module) -> tup
     `weight` is out x in/groups x height x width. `norm` may also be `nn.Identity`, which changes nothing.
     """
     bias = torch.zeros(len(weight)) if bias is None else bias
-    if not isinstance(norm, BatchNorm):
+    if isinstance(norm, nn.Identity):
         return exact(weight), exact(bias)
-    assert norm.running_mean is not None
-    assert norm.running_var is not None
-    scale = exact(norm.weight) / (exact(norm.running_var) + norm.eps).sqrt()
-    centred = exact(bias) - exact(norm.running_mean)
-    return exact(weight) * scale[:, None, None, None], centred * scale + exact(norm.bias)
+    gamma, beta = (exact(one) for one in norm.parameters(recurse=False)) if norm.affine else (1, 0)
+    scale = gamma / (exact(norm.get_buffer("running_var")) + cast(float, norm.eps)).sqrt()
+    centred = exact(bias) - exact(norm.get_buffer("running_mean"))
+    return exact(weight) * scale.view(-1, *[1] * (weight.dim() - 1)), centred * scale + beta
 
 
 def identity_kernel(conv: nn.Conv2d) -> Tensor:
@@ -57,20 +59,27 @@ def identity_kernel(conv: nn.Conv2d) -> Tensor:
     return unit.repeat(conv.groups, 1)[:, :, None, None]
 
 
-def with_weights(conv: nn.Conv2d, weight: Tensor, bias: Tensor) -> nn.Conv2d:
+def with_weights(conv: Layer, weight: Tensor, bias: Tensor) -> Layer:
     """A copy of `conv` that holds other numbers. Its geometry, device, dtype and memory layout stay."""
-    fused = copy.deepcopy(conv)
-    fused.weight = nn.Parameter(torch.empty_like(conv.weight).copy_(weight), conv.weight.requires_grad)
-    fused.bias = nn.Parameter(bias.to(conv.weight), conv.weight.requires_grad)
+    fused, old = copy.deepcopy(conv), conv.get_parameter("weight")
+    fused.weight = nn.Parameter(torch.empty_like(old).copy_(weight), old.requires_grad)
+    fused.bias = nn.Parameter(bias.to(old), old.requires_grad)
     return fused
 
 
 def replace_convs(layers: nn.Module, replacement: Callable[[nn.Conv2d, nn.Module], nn.Module]) -> None:
-    """`replacement` is given each convolution and the block that holds it."""
+    """`replacement` is given each plain convolution and the block that holds it."""
     for parent in list(layers.modules()):
         for name, child in parent.named_children():
-            if isinstance(child, nn.Conv2d):
+            if is_plain_conv(child):
                 setattr(parent, name, replacement(child, parent))
+
+
+def is_plain_conv(module: nn.Module) -> TypeGuard[nn.Conv2d]:
+    """Other people's subclasses may pad in their own way, or transform their weights."""
+    if not isinstance(module, nn.Conv2d) or type(module) not in (nn.Conv2d, Conv2d):
+        return False
+    return module.padding_mode == "zeros" and not isinstance(module.padding, str)
 
 
 class Conv2d(nn.Conv2d):
@@ -99,7 +108,7 @@ class Conv(nn.Module):
         self,
         in_channels: int,
         out_channels: int,
-        kernel: int = 1,
+        kernel: int | Sequence[int] = 1,
         stride: int = 1,
         padding: int | None = None,
         groups: int = 1,
@@ -107,8 +116,11 @@ class Conv(nn.Module):
         dilation: int = 1,
     ) -> None:
         super().__init__()
-        padding = dilation * (kernel // 2) if padding is None else padding
-        self.conv: nn.Conv2d = Conv2d(in_channels, out_channels, kernel, stride, padding, dilation, groups, bias=False)
+        rows, columns = (kernel, kernel) if isinstance(kernel, int) else kernel
+        margin = (dilation * (rows // 2), dilation * (columns // 2)) if padding is None else padding
+        self.conv: nn.Conv2d = Conv2d(
+            in_channels, out_channels, (rows, columns), stride, margin, dilation, groups, False
+        )
         self.bn: BatchNorm | None = batch_norm(out_channels)
         self.act = nn.SiLU(inplace=True) if act is None else act
 
@@ -188,14 +200,18 @@ class RepConv(nn.Module):
         return self.rbr_reparam is not None
 
     def forward(self, x: Tensor) -> Tensor:
-        first, *others = (
-            b for b in (self.rbr_reparam, self.rbr_dense, self.rbr_1x1, self.rbr_identity) if b is not None
-        )
-        y: Tensor = first(x)
-        for branch in others:
-            y += branch(x)
-        y = self.rbr_sum(y)
-        return cast(Tensor, self.act(y if self.se is None else self.se(y)))
+        y = self._sum_of_branches(x) if self.rbr_reparam is None else self.rbr_reparam(x)
+        if self.se is not None:
+            y = self.se(y)
+        return cast(Tensor, self.act(y))
+
+    def _sum_of_branches(self, x: Tensor) -> Tensor:
+        assert self.rbr_dense is not None
+        assert self.rbr_1x1 is not None
+        y = self.rbr_dense(x) + self.rbr_1x1(x)
+        if self.rbr_identity is not None:
+            y += self.rbr_identity(x)
+        return cast(Tensor, self.rbr_sum(y))
 
     def fuse(self) -> "RepConv":
         if self.rbr_dense is None or self.rbr_1x1 is None:
@@ -257,7 +273,7 @@ class RepVGG(nn.Module):
     """A backbone of nothing but RepConv and ReLU. Fused, it is a plain stack of 3x3 convolutions."""
 
     def __init__(
-        self, size: RepVGGSize | str = "A0", in_channels: int = 3, block: Callable[..., Conv | RepConv] = RepConv
+        self, size: RepVGGSize | str = "A0", in_channels: int = 3, kind: Callable[..., Conv | RepConv] = RepConv
     ) -> None:
         super().__init__()
         size = REPVGG_SIZES[size] if isinstance(size, str) else size
@@ -267,7 +283,7 @@ class RepVGG(nn.Module):
             for position in range(depth):
                 stride, groups = 2 if position == 0 else 1, size.groups if position % 2 else 1
                 act, gated = nn.ReLU(inplace=True), size.squeeze_excite
-                stage.append(block(in_channels, width, 3, stride, groups=groups, act=act, squeeze_excite=gated))
+                stage.append(kind(in_channels, width, 3, stride, groups=groups, act=act, squeeze_excite=gated))
                 in_channels = width
             self.stages.append(stage)
 
@@ -281,6 +297,7 @@ class RepVGG(nn.Module):
         return maps
 
     def fuse(self) -> "RepVGG":
-        for block in [module for module in self.modules() if isinstance(module, Conv | RepConv)]:
-            block.fuse()
+        for stage in self.stages:
+            for layer in stage.children():
+                cast(Conv | RepConv, layer).fuse()
         return self

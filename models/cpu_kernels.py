@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from repyolo.models import winograd
-from repyolo.models.common import Conv, RepConv, replace_convs
+from repyolo.models.common import Branch, Conv, RepConv, replace_convs
+from repyolo.models.foreign import is_standard
+from repyolo.models.rewrites import MergeConv
 
 # Below these, transforming the tiles or reading the four times larger kernel costs more than is saved.
 WINOGRAD_LEAST_CHANNELS = 64
@@ -17,10 +19,17 @@ POST_OPERATIONS = {nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu", nn.SiLU: "swish"
 
 
 def available(device: torch.device, dtype: torch.dtype) -> bool:
+    """These kernels are torch's private ones, so any release may lack them. The plain layers then run."""
     is_x86 = device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
-    if not (is_x86 and torch.backends.mkldnn.is_available()):
+    if not (is_x86 and torch.backends.mkldnn.is_available()) or dtype not in (torch.float32, torch.bfloat16):
         return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    try:
+        with torch.no_grad():
+            conv = PackedConv(nn.Conv2d(1, 1, 1, device="meta").to_empty(device=device), nn.ReLU(), dtype, 0)
+            conv(torch.zeros(1, 1, 1, 1, dtype=dtype))
+    except (AttributeError, RuntimeError):
+        return False
+    return True
 
 
 def _suits_winograd(conv: nn.Conv2d) -> bool:
@@ -82,19 +91,29 @@ class WinogradConv2d(nn.Conv2d):
         return y
 
 
-def speed_up_inference(layers: nn.Module, dtype: torch.dtype, image_mean: float) -> None:
-    """The layers are float32, and their biases stay so."""
+def _is_ours(block: nn.Module) -> bool:
+    """Other people's code may read more of a convolution than its output."""
+    return is_standard(block) or isinstance(block, Branch | MergeConv)
+
+
+def speed_up_inference(layers: nn.Module, dtype: torch.dtype, first: list[nn.Conv2d], image_mean: float) -> None:
+    """The layers are float32, and their biases stay so. The `first` convolutions read the image."""
 
     def packed(conv: nn.Conv2d, block: nn.Module) -> nn.Module:
+        if not _is_ours(block):
+            return conv
         act = None
         # Only in a fused block does nothing stand between the convolution and the activation.
         adjacent = isinstance(block, Conv | RepConv) and block.fused and getattr(block, "se", None) is None
         if adjacent and type(block.act) in POST_OPERATIONS:
             act, block.act = block.get_submodule("act"), nn.Identity()
-        return PackedConv(conv, act, dtype, image_mean if conv.in_channels == 3 else 0)
+        return PackedConv(conv, act, dtype, image_mean if conv in first else 0)
 
     replace_convs(layers, packed)
 
 
 def speed_up_training(layers: nn.Module) -> None:
-    replace_convs(layers, lambda conv, _: WinogradConv2d(conv) if _suits_winograd(conv) and conv.bias is None else conv)
+    def faster(conv: nn.Conv2d, block: nn.Module) -> nn.Module:
+        return WinogradConv2d(conv) if _is_ours(block) and _suits_winograd(conv) and conv.bias is None else conv
+
+    replace_convs(layers, faster)

@@ -6,7 +6,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from repyolo.models.bands import per_band
 from repyolo.models.cfg import Cfg
+from repyolo.models.foreign import foreign_blocks
 from repyolo.models.fusion import STAGES
 from repyolo.models.graph import build_layers
 from repyolo.models.heads import Detect
@@ -16,7 +18,7 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Detector(nn.Module):
-    """Takes B x 3 x H x W, RGB from 0 to 1, with H and W multiples of `stride`.
+    """Takes B x `bands` x H x W, usually RGB, from 0 to 1, with H and W multiples of `stride`.
 
     In eval mode it returns B x N x (5 + classes): centre box in pixels, objectness, class scores.
     `origin` is the file that errors name.
@@ -37,8 +39,8 @@ class Detector(nn.Module):
         self.rewrites: list[str] = []  # those that have changed the graph from what `cfg` builds
         self.held_out = ""  # which images training set aside, if it had to; see datasets/holdout.py
         self.img_size = img_size or (1280 if self.stride > 32 else 640)
-        self.register_buffer("mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1), persistent=False)
+        self.register_buffer("mean", per_band(IMAGENET_MEAN, self.bands), persistent=False)
+        self.register_buffer("std", per_band(IMAGENET_STD, self.bands), persistent=False)
 
     def _connect(self, sources: list[int | list[int]]) -> None:
         self.sources = sources
@@ -65,6 +67,14 @@ class Detector(nn.Module):
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
+
+    def place(self, device: torch.device) -> "Detector":
+        """Move to the device, channels-last, but for any block whose code cannot take that."""
+        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for _, block, study in foreign_blocks(self):
+            if not study.takes_channels_last:
+                block.to(memory_format=torch.contiguous_format)
+        return self
 
     def forward(self, images: Tensor) -> Any:
         return self.head(self.features(images))

@@ -1,5 +1,6 @@
 """Building the layers of a flat cfg from a table of known modules."""
 
+import inspect
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -10,16 +11,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from repyolo.models.blocks import SPPCSPC, SPPF, Concat, DownC, ReOrg, Select, Shortcut
-from repyolo.models.cfg import Cfg
+from repyolo.models import foreign
+from repyolo.models.blocks import SPP, SPPCSPC, SPPF, Concat, DownC, ReOrg, Select, Shortcut
 from repyolo.models.common import REPVGG_SIZES, Conv, QARepConv, RepConv, RepVGG, RepVGGSize
+from repyolo.models.csp import CROSS_STAGES, Bottleneck, CrossStage, Focus, Res, Stem
 from repyolo.models.heads import Detect
 from repyolo.models.macros import MACROS
+from repyolo.models.registry import BLOCKS, HOW_TO_ADD
 from repyolo.models.repopt import RepOptConv
+from repyolo.models.timm_backbone import TimmBackbone
 from repyolo.utils.system.errors import UserError, suggest
 
 ACTIVATIONS = ("SiLU", "ReLU", "ReLU6", "LeakyReLU", "Hardswish", "Mish", "Identity")
 REPCONV_FORMS: dict[str, type[Conv | RepConv]] = {"repvgg": RepConv, "qarepvgg": QARepConv, "repopt": RepOptConv}
+OUTPUT_WIDTH_NAMES = ("c2", "out", "out_channels")  # a block's second argument, that `width_multiple` then scales
+TRIAL_SIZE = 256
 
 
 class Map(NamedTuple):
@@ -29,6 +35,7 @@ class Map(NamedTuple):
     stride: float
 
 
+Cfg = dict[str, Any]
 Built = tuple[nn.Module, list[Map]]
 
 
@@ -50,6 +57,7 @@ class Site:
 
     cfg: Cfg
     inputs: list[Map]
+    depth: int = 1  # for a module that repeats something inside itself
 
     @property
     def input(self) -> Map:
@@ -94,9 +102,40 @@ def _conv(
     return block, [Map(out, site.stride * stride)]
 
 
-def _block(kind: type[DownC | SPPCSPC | SPPF], stride: int, site: Site, out: int) -> Built:
+def _block(kind: Callable[..., nn.Module], stride: int, site: Site, out: int, *args: Any, **named: Any) -> Built:
     out = site.width(out)
-    return kind(site.input.channels, out, site.activation()), [Map(out, site.stride * stride)]
+    return kind(site.input.channels, out, *args, **named, act=site.activation()), [Map(out, site.stride * stride)]
+
+
+def _cross_stage(
+    name: str, site: Site, out: int, shortcut: bool | None = None, groups: int = 0, share: float = 0.5
+) -> Built:
+    form, unit, usual_shortcut, usual_groups = CROSS_STAGES[name]
+    kind = partial(CrossStage, depth=site.depth, form=form, unit=unit)
+    return _block(kind, 1, site, out, usual_shortcut if shortcut is None else shortcut, groups or usual_groups, share)
+
+
+def _foreign(kind: Callable[..., nn.Module], site: Site, *args: Any, **named: Any) -> Built:
+    """It is given its input's channels, or a list for several inputs, and is run to see what it gives."""
+    channels = [one.channels for one in site.inputs]
+    if (second := [*inspect.signature(kind).parameters, "", ""][1]) in OUTPUT_WIDTH_NAMES:
+        args = (site.width(args[0]), *args[1:]) if args else args
+        named = {key: site.width(value) if key == second else value for key, value in named.items()}
+    size = max(TRIAL_SIZE, 4 * int(max(one.stride for one in site.inputs)))
+    random = torch.Generator().manual_seed(0)
+    maps = [torch.rand(2, one.channels, *[int(size / one.stride)] * 2, generator=random) for one in site.inputs]
+    try:
+        module = kind(channels[0] if len(channels) == 1 else channels, *args, **named)
+        outputs = foreign.study(module, maps)
+    except (UserError, ValueError):
+        raise
+    except Exception as error:  # it is the user's code
+        raise ValueError(f"{type(error).__name__}: {error}") from error
+    strides = [size / y.shape[2] for y in outputs]
+    if any(y.shape[2] != y.shape[3] or math.log2(stride) % 1 for y, stride in zip(outputs, strides, strict=True)):
+        shapes = [" x ".join(map(str, x.shape[2:])) for x in (maps[0], outputs[0])]
+        raise ValueError(f"it turns {shapes[0]} into {shapes[1]}; a block must keep the size, or halve or double it")
+    return module, [Map(y.shape[1], stride) for y, stride in zip(outputs, strides, strict=True)]
 
 
 def _repvgg(site: Site, name: str = "", widths: Sequence[int] = (), depths: Sequence[int] = ()) -> Built:
@@ -133,6 +172,15 @@ def _max_pool(site: Site, kernel: int = 2) -> Built:
 
 def _same_pool(site: Site, kernel: int = 3, stride: int = 1) -> Built:
     return nn.MaxPool2d(kernel, stride, kernel // 2), [Map(site.input.channels, site.stride * stride)]
+
+
+def _torch_pool(site: Site, kernel: int, stride: int | None = None, padding: int = 0) -> Built:
+    return nn.MaxPool2d(kernel, stride, padding), [Map(site.input.channels, site.stride * (stride or kernel))]
+
+
+def _zero_pad(site: Site, sides: list[int]) -> Built:
+    left, right, top, bottom = sides
+    return nn.ZeroPad2d((left, right, top, bottom)), [site.input]
 
 
 def _reorg(site: Site) -> Built:
@@ -172,32 +220,54 @@ MODULES: dict[str, Callable[..., Built]] = {
     "DownC": partial(_block, DownC, 2),
     "SPPCSPC": partial(_block, SPPCSPC, 1),
     "SPPF": partial(_block, SPPF, 1),
+    "SPP": partial(_block, SPP, 1),
+    "Bottleneck": partial(_block, Bottleneck, 1),
+    "Res": partial(_block, Res, 1),
+    "Stem": partial(_block, Stem, 4),
+    "Focus": partial(_block, Focus, 2),
+    **{name: partial(_cross_stage, name) for name in CROSS_STAGES},
+    "Timm": partial(_foreign, TimmBackbone),
     "Concat": _concat,
     "Shortcut": _shortcut,
     "MP": _max_pool,
     "SP": _same_pool,
     "ReOrg": _reorg,
     "nn.Upsample": _upsample,
+    "nn.MaxPool2d": _torch_pool,
+    "nn.ZeroPad2d": _zero_pad,
     "Detect": partial(_head, False, False),
     "IDetect": partial(_head, True, False),
     "IAuxDetect": partial(_head, True, True),
 }
 
 
+def unknown_module(name: object) -> str:
+    hint = suggest(name, [*MODULES, *MACROS, *BLOCKS])
+    return f"unknown module '{name}'. {hint if hint.startswith('Did') else 'docs/models.md lists them.'} {HOW_TO_ADD}"
+
+
 def build_layers(cfg: Cfg, origin: object) -> list[nn.Module]:
+    if missing := [name for name in cfg.get("blocks", ()) if name not in BLOCKS]:
+        raise UserError(
+            f"{origin}: it needs {' and '.join(missing)}, and holds no code. Name the Python file that has "
+            "that block with --blocks, or with blocks= in Python."
+        )
     layers = []
-    maps = {-1: [Map(3, 1)]}
+    maps = {-1: [Map(cfg.get("ch", 3), 1)]}
     for number, (source, repeats, name, args) in enumerate(cfg["layers"]):
-        if name not in MODULES:
-            raise UserError(f"{origin}: layer {number}: unknown module '{name}'. {suggest(name, [*MODULES, *MACROS])}")
+        is_own = name in cfg.get("blocks", ())
+        if not (is_own or name in MODULES):
+            raise UserError(f"{origin}: layer {number}: {unknown_module(name)}")
+        builder = partial(_foreign, BLOCKS[name]) if is_own else MODULES[name]
         inputs = [one for index in (source if isinstance(source, list) else [source]) for one in maps[index]]
         try:
+            depth = max(round(repeats * cfg["depth_multiple"]), 1) if repeats > 1 else 1
             chain = []
-            for _ in range(max(round(repeats * cfg["depth_multiple"]), 1) if repeats > 1 else 1):
-                module, inputs = _build(name, Site(cfg, inputs), args)
+            for _ in range(1 if name in CROSS_STAGES and not is_own else depth):
+                module, inputs = _build(builder, Site(cfg, inputs, depth), args)
                 chain.append(module)
         except (TypeError, ValueError, RuntimeError) as error:
-            cause = re.sub(r"^\w+\(\) ", "", str(error)).rstrip(".")
+            cause = re.sub(r"^[\w.]+\(\) ", "", str(error)).rstrip(".")
             raise UserError(f"{origin}: layer {number}, {name} {args}: {cause}.") from error
         layers.append(chain[0] if len(chain) == 1 else nn.Sequential(*chain))
         maps[number] = inputs
@@ -206,7 +276,7 @@ def build_layers(cfg: Cfg, origin: object) -> list[nn.Module]:
     return layers
 
 
-def _build(name: str, site: Site, args: list[Any] | dict[str, Any]) -> Built:
+def _build(builder: Callable[..., Built], site: Site, args: list[Any] | dict[str, Any]) -> Built:
     if isinstance(args, dict):
-        return MODULES[name](site, **args)
-    return MODULES[name](site, *(None if arg == "None" else arg for arg in args))
+        return builder(site, **args)
+    return builder(site, *(None if arg == "None" else arg for arg in args))

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from repyolo.models.blocks import Concat, ReOrg
-from repyolo.models.common import Conv
+from repyolo.models.common import Conv, RepVGG, is_plain_conv
+from repyolo.models.foreign import is_standard
 
 if TYPE_CHECKING:
     from repyolo.models.detector import Detector
@@ -30,8 +31,8 @@ def _conv_with(weight: Tensor, bias: Tensor | None, stride: int = 1, padding: in
     return conv
 
 
-def _is_plain_conv(layer: nn.Module, kernel: int) -> bool:
-    if not isinstance(layer, Conv):
+def _is_simple_conv(layer: nn.Module, kernel: int) -> bool:
+    if type(layer) is not Conv:
         return False
     conv = layer.conv
     geometry = conv.kernel_size, conv.padding, conv.stride, conv.dilation, conv.groups
@@ -40,7 +41,10 @@ def _is_plain_conv(layer: nn.Module, kernel: int) -> bool:
 
 def _pool_size(layer: nn.Module) -> int:
     """0 for anything but a max-pool that keeps the resolution."""
-    return cast(int, layer.kernel_size) if isinstance(layer, nn.MaxPool2d) and layer.stride == 1 else 0
+    if type(layer) is not nn.MaxPool2d:
+        return 0
+    size = cast(int, layer.kernel_size)
+    return size if layer.stride == 1 and 2 * cast(int, layer.padding) + 1 == size else 0
 
 
 def _smaller_sibling(model: "Detector", number: int) -> int | None:
@@ -67,7 +71,7 @@ def _chain_pool(model: "Detector", number: int) -> None:
 def _reorg_sites(model: "Detector") -> list[int]:
     reorgs = [number for number, layer in enumerate(model.model) if isinstance(layer, ReOrg)]
     return [
-        reader for number in reorgs for reader in model.readers_of(number) if _is_plain_conv(model.model[reader], 3)
+        reader for number in reorgs for reader in model.readers_of(number) if _is_simple_conv(model.model[reader], 3)
     ]
 
 
@@ -104,9 +108,9 @@ def _upsample_sites(model: "Detector") -> list[int]:
         return (
             isinstance(model.model[number], Concat)
             and len(inputs) == 2
-            and isinstance(model.model[inputs[0]], Conv)
+            and type(model.model[inputs[0]]) is Conv
             and _doubles(model.model[inputs[1]])
-            and all(_is_plain_conv(model.model[reader], 1) for reader in model.readers_of(number))
+            and all(_is_simple_conv(model.model[reader], 1) for reader in model.readers_of(number))
         )
 
     return [reader for number in filter(merges, range(len(model.model))) for reader in model.readers_of(number)]
@@ -126,13 +130,21 @@ REWRITES = {
 }
 
 
+def image_readers(model: "Detector") -> list[nn.Conv2d]:
+    """The convolutions that read the image, if nothing else does."""
+    first = model.model[0]
+    first = next(first.stages[0].children()) if isinstance(first, RepVGG) else first
+    if model.readers_of(-1) != [0] or not is_standard(first) or getattr(first, "rbr_identity", None) is not None:
+        return []
+    readers = [module for name, module in first.named_modules() if is_plain_conv(module) and not name.startswith("se.")]
+    return readers if all(conv.groups == 1 for conv in readers) else []
+
+
 @torch.no_grad()
 def fold_input(model: "Detector", bgr: bool = False) -> bool:
     """Make the model take pixels from 0 to 255, and BGR if asked. Returns False, changing nothing, where it cannot."""
-    readers = [
-        module for module in model.model[0].modules() if isinstance(module, nn.Conv2d) and module.in_channels == 3
-    ]
-    if model.cfg["normalize"] or model.readers_of(-1) != [0] or not readers or any(conv.groups > 1 for conv in readers):
+    readers = image_readers(model)
+    if model.cfg["normalize"] or not readers:
         return False
     for conv in readers:
         conv.weight.copy_((conv.weight.flip(1) if bgr else conv.weight) / 255)
@@ -142,7 +154,7 @@ def fold_input(model: "Detector", bgr: bool = False) -> bool:
 @torch.no_grad()
 def ungroup(model: nn.Module) -> int:
     """Turn grouped convolutions into dense ones whose kernels are zero across groups. Returns how many there were."""
-    grouped = [module for module in model.modules() if isinstance(module, nn.Conv2d) and module.groups > 1]
+    grouped = [module for module in model.modules() if is_plain_conv(module) and module.groups > 1]
     for conv in grouped:
         blocks = conv.weight.flatten(1).chunk(conv.groups)
         conv.weight = nn.Parameter(torch.block_diag(*blocks).unflatten(1, (-1, *conv.kernel_size)))

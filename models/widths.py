@@ -3,14 +3,18 @@
 from torch import nn
 
 from repyolo.models.common import BatchNorm
+from repyolo.models.foreign import foreign_blocks
 from repyolo.models.heads import Detect, Implicit
 
 Widths = dict[str, list[int]]  # by module: channels in, and channels out where the classes do not decide them
 
 
 def measure_widths(layers: nn.ModuleList) -> Widths:
-    widths = {}
+    """Foreign blocks are never pruned, so they have no entries."""
+    widths, foreign = {}, tuple(f"{name}." for name, _, _ in foreign_blocks(layers))
     for name, module in layers[:-1].named_modules():
+        if f"{name}.".startswith(foreign):
+            continue
         if isinstance(module, nn.Conv2d):
             widths[name] = [module.in_channels, module.out_channels]
         elif isinstance(module, BatchNorm):

@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from repyolo.api import detect, export, train, validate
     from repyolo.inference.predictor import Detections, Predictor
+    from repyolo.models.registry import block
     from repyolo.utils.system.errors import UserError
     from repyolo.weights import load_model
 
-__all__ = ["Detections", "Predictor", "UserError", "detect", "export", "load_model", "train", "validate"]
+__all__ = ["Detections", "Predictor", "UserError", "block", "detect", "export", "load_model", "train", "validate"]
 
 _HOMES = {
     "Detections": "inference.predictor",
     "Predictor": "inference.predictor",
     "UserError": "utils.system.errors",
+    "block": "models.registry",
     "load_model": "weights",
 }
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from repyolo.models.registry import import_blocks
 from repyolo.options import DetectOptions, ExportOptions, Options, TrainOptions, ValOptions, flag_name
 from repyolo.utils.system.errors import UserError
 
@@ -29,6 +30,7 @@ def start(job: str, options: Options) -> Any:
             raise UserError(f"{flag_name(name)} is required. See --help.")
     if getattr(options, "project", None) == "":
         vars(options)["project"] = os.path.join("runs", job)
+    import_blocks(getattr(options, "blocks", []))
     return importlib.import_module(JOBS[job].module).run(options)
 
 

@@ -124,7 +124,12 @@ def _img_size(help: str) -> Any:
 
 
 @dataclass(kw_only=True)
-class RunOptions(Options):
+class ModelOptions(Options):
+    blocks: list[str] = option([], "Python files that hold the model's own blocks, marked with @repyolo.block")
+
+
+@dataclass(kw_only=True)
+class RunOptions(ModelOptions):
     device: str = option("", _DEVICE)
     project: str = option("", "folder that holds the runs (default: runs/<job>)")
     name: str = option("exp", "this run's folder, numbered if it is taken")
@@ -144,7 +149,7 @@ class TrainOptions(RunOptions):
 
     data: str = option("", "the dataset: its folder, its YAML, or a COCO JSON file")
     cfg: str = option("", "the model's YAML, or a shipped one's name (default: that of --weights, else repyolo-n)")
-    weights: str = option("", "start from a checkpoint, ours or YOLOv7's, or from RepVGG's ImageNet weights")
+    weights: str = option("", "start from a checkpoint (ours, YOLOv7's or YOLOv5's), or a backbone: timm/<model>")
     hyp: str = option("", "a YAML of hyper-parameters, which override the recipe")
     epochs: int | None = option(None, "default: 100, or 300 with YOLOv7's recipe", least=1)
     batch_size: int | None = option(None, "over all GPUs; -1 picks what fits (default: by recipe)", "--batch", least=-1)
@@ -234,7 +239,7 @@ class ValOptions(InferenceOptions):
 
 
 @dataclass(kw_only=True)
-class PredictorOptions(Options):
+class PredictorOptions(ModelOptions):
     """How a model finds boxes: `Predictor`'s keywords, which are also flags of detect.py."""
 
     img_size: list[int] | None = _img_size(_INFERENCE_SIZE)
@@ -270,7 +275,7 @@ class DetectOptions(PredictorOptions, InferenceOptions):
 
 
 @dataclass(kw_only=True)
-class ExportOptions(Options):
+class ExportOptions(ModelOptions):
     """Fold a checkpoint and export it. Every file is run, and compared with the unfused model, before it is kept."""
 
     weights: str = option("", "the checkpoint; exports are written beside it")

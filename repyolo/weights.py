@@ -1,18 +1,16 @@
 """From what `--weights` names to a file, and from a file to a model."""
 
-import os
-import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from repyolo.models.registry import import_blocks
 from repyolo.utils.system.console import log
 from repyolo.utils.system.download import download
-from repyolo.utils.system.errors import UserError, need
+from repyolo.utils.system.errors import UserError
 from repyolo.utils.system.files import cache_folder
 
 if TYPE_CHECKING:  # an export is found here too, and running one must not need torch
-    from torch import Tensor
-
     from repyolo.models.detector import Detector
 
 RELEASE = "https://github.com/WongKinYiu/yolov7/releases/download/v0.1"
@@ -41,39 +39,15 @@ def find_weights(name: str | Path) -> Path:
     return cached
 
 
-def load_model(weights: str | Path) -> "Detector":
-    """A checkpoint, ours or YOLOv7's, as stored: an `nn.Module` in eval mode, in float32 and on the CPU."""
+def load_model(weights: str | Path, blocks: str | Path | Sequence[str | Path] = ()) -> "Detector":
+    """A checkpoint, ours, YOLOv7's or YOLOv5's, as stored: an `nn.Module` in eval mode, in float32 and on the CPU.
+
+    `blocks` are the Python files that hold its own blocks, if it has any.
+    """
+    import_blocks([blocks] if isinstance(blocks, str | Path) else blocks)
     path = find_weights(weights)
     if path.is_dir():
         raise UserError(f"{path}: this is a folder. Name a checkpoint, or keep an export's ending, such as _openvino.")
     from repyolo.models.checkpoints.native import read_checkpoint, restore
 
     return restore(read_checkpoint(path), path)
-
-
-def read_imagenet_weights(name: str) -> dict[str, "Tensor"]:
-    """A RepVGG classifier's tensors from `timm/<model>` or from a file. Empty if `name` is a detector's checkpoint."""
-    from repyolo.models.checkpoints import imagenet, pickles
-
-    if re.fullmatch(r"timm/[\w.-]+", name) and not Path(name).exists():
-        os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read when the client is imported
-        try:
-            path = Path(need("huggingface_hub", "imagenet").hf_hub_download(name, "model.safetensors"))
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise UserError(f"{name}: not downloaded: {cause} Fetch model.safetensors and name that file.") from error
-    else:
-        path = find_weights(name)
-
-    if path.suffix == ".safetensors":
-        safetensors = need("safetensors", "imagenet")
-        try:
-            state = need("safetensors.torch", "imagenet").load_file(path)
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{path}: truncated or damaged ({error}). Copy or download it again.") from error
-    else:
-        state = pickles.load_inertly(path)
-    if not isinstance(state, dict):
-        return {}
-    inner = next((state[key] for key in ("state_dict", "model") if isinstance(state.get(key), dict)), state)
-    return imagenet.backbone_tensors(inner)

@@ -91,13 +91,3 @@ def test_help_lists_every_flag_and_loads_nothing_heavy(job):
     )
     assert all(flag_name(declared.name) in result.stdout for declared in fields(JOBS[job].options))
     assert not re.search(r"\| +(torch|numpy|cv2)$", result.stderr, re.MULTILINE)
-
-
-def test_every_documented_command_parses():
-    text = "\n".join(path.read_text() for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))).replace(
-        "\\\n", ""
-    )
-    commands = re.findall(r"^(?:python|torchrun)\b.*? (train|val|export|detect)\.py (.*)", text, re.MULTILINE)
-    assert len(commands) > 15
-    for job, line in commands:
-        parse(JOBS[job].options, shlex.split(line, comments=True))

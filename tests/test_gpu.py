@@ -7,7 +7,7 @@ import repyolo
 from repyolo import Predictor, load_model
 from repyolo.formats.agreement import HALF_TOLERANCE, Difference, probe_images
 from repyolo.formats.runtimes.pytorch import TorchRuntime, reference_output
-from repyolo.training import step as stepper
+from repyolo.training import step
 from tests.helpers import assert_same_boxes, history, narrow_cfg
 
 pytestmark = pytest.mark.gpu
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 def test_training_learns_and_resumes(shapes, tmp_path, monkeypatch, half):
-    monkeypatch.setattr(stepper, "native_half", lambda _: half)
+    monkeypatch.setattr(step, "native_half", lambda _: half)
     run = repyolo.train(
         data=shapes, cfg=narrow_cfg("repyolo-n", tmp_path, 0.5), img_size=160, epochs=30, batch_size=8, device=0
     )

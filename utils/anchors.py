@@ -6,7 +6,7 @@ from torch import Tensor
 MOST_BOXES = 20_000
 
 
-def misfit(sizes: Tensor, anchors: Tensor) -> Tensor:
+def size_ratio(sizes: Tensor, anchors: Tensor) -> Tensor:
     """The larger of the factors by which width and height differ. Both are ... x 2 and broadcast."""
     ratio = sizes / anchors
     return torch.maximum(ratio, 1 / ratio).amax(-1)
@@ -14,7 +14,7 @@ def misfit(sizes: Tensor, anchors: Tensor) -> Tensor:
 
 def reachable_share(sizes: Tensor, anchors: Tensor, limit: float) -> float:
     """The share of boxes within a factor `limit` of some anchor."""
-    return float((misfit(sizes[:, None], anchors.reshape(-1, 2)).amin(1) < limit).float().mean())
+    return float((size_ratio(sizes[:, None], anchors.reshape(-1, 2)).amin(1) < limit).float().mean())
 
 
 def fit_anchors(sizes: Tensor, levels: int, per_level: int, zoom: float) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from repyolo.utils.anchors import misfit
+from repyolo.utils.anchors import size_ratio
 from repyolo.utils.boxes import paired_iou, to_corners
 from repyolo.utils.decoding import decode_box
 
@@ -73,7 +73,7 @@ def candidates(targets: Tensor, grid: Grid, anchor_limit: float, coarse: bool) -
     inside = ((cell >= 0) & (cell < grid.shapes[:, None])).all(-1)  # objects x levels x cells
     cell = cell * inside[..., None]
 
-    factor = misfit((corners[:, 2:] - corners[:, :2])[:, None, None], grid.anchors)  # objects x levels x anchors
+    factor = size_ratio((corners[:, 2:] - corners[:, :2])[:, None, None], grid.anchors)  # objects x levels x anchors
     fits = (factor < anchor_limit) | (factor == factor.amin((1, 2), keepdim=True))  # no object goes without
 
     counts = grid.counts

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from repyolo.utils.images import Pixels
+from repyolo.utils.images import Pixels, with_bands
 from repyolo.utils.nms import Rows
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError, first_few
@@ -65,7 +65,7 @@ class Painter:
 
     def with_objects(self, pixels: Pixels, objects: NDArray[Any]) -> Pixels:
         """A copy with labelled boxes, given as class and corners."""
-        copy = pixels.copy()
+        copy = with_bands(pixels, 3).copy()
         self.draw(copy, np.column_stack([objects[:, 1:], np.ones(len(objects)), objects[:, 0]]), with_confidence=False)
         return copy
 

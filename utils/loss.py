@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from repyolo.utils.assignment import Grid, Slots, candidates, select, slots_at
-from repyolo.utils.boxes import complete_iou, to_corners
+from repyolo.utils.boxes import IOU_KINDS, to_corners
 
 LOSS_NAMES = ("box", "obj", "cls")
 AUXILIARY_WEIGHT = 0.25
@@ -29,6 +29,7 @@ class LossSettings:
     anchor_t: float = 4.0
     loss_ota: int = 1
     loss_pooled: int = 0
+    iou_loss: str = "ciou"
 
 
 class DetectionLoss:
@@ -80,7 +81,7 @@ class DetectionLoss:
 
         chosen = predictions.index_select(0, slots.index.flatten()).unflatten(0, slots.index.shape).float()
         boxes = slots.decode(chosen, self._grid(levels))
-        box_loss = 1 - complete_iou(boxes, targets[:, None, 2:])
+        box_loss = 1 - IOU_KINDS[self.settings.iou_loss](boxes, targets[:, None, 2:])
 
         quality = (1 - box_loss.detach()).clamp(min=0) * active
         wanted = quality.new_zeros(len(predictions)).scatter_reduce_(
@@ -114,7 +115,7 @@ class DetectionLoss:
         weight, places = wanted[:, 4].view_as(errors).topk(min(IMITATED_BOXES, errors.shape[1]))
         weight, slots = weight / weight.sum().clamp(min=len(weight)), slots_at(places, grid)
         chosen, wanted = predictions[slots.index].float(), wanted[slots.index]
-        box_loss = 1 - complete_iou(slots.decode(chosen, grid), to_corners(wanted[..., :4]))
+        box_loss = 1 - IOU_KINDS[self.settings.iou_loss](slots.decode(chosen, grid), to_corners(wanted[..., :4]))
         cls = (_divergence(chosen[..., 5:], wanted[..., 5:]).mean(-1) * weight).sum() * (self.class_count > 1)
         return torch.stack([(box_loss * weight).sum(), obj, cls]) * self.gains
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from repyolo.models.bands import rebanded
 from repyolo.models.common import BatchNorm, RepVGG
 from repyolo.utils.system.errors import UserError, first_few
 
@@ -42,13 +43,16 @@ def load_backbone(backbone: RepVGG, tensors: Mapping[str, Tensor], origin: objec
     if any("reparam" in name for name in tensors):
         raise UserError(f"{origin}: these weights are fused and cannot fill a training model. Use the train-form file.")
     own = backbone.state_dict()
+    bands = next(iter(own.values())).shape[1]
+    first = [name for name, one in tensors.items() if name.startswith("stages.0.") and one.shape[1:2] == (3,)]
+    tensors = {**tensors, **{name: rebanded(tensors[name], 3, bands) for name in first}}
     wanted, offered = (
         {(name, tensor.shape) for name, tensor in state.items() if not name.endswith("num_batches_tracked")}
         for state in (own, tensors)
     )
-    if misfits := sorted({name for name, _ in wanted ^ offered}):
+    if mismatched := sorted({name for name, _ in wanted ^ offered}):
         raise UserError(
-            f"{origin}: not the size of RepVGG that the cfg builds ({first_few(misfits, 2)} differ). "
+            f"{origin}: not the size of RepVGG that the cfg builds ({first_few(mismatched, 2)} differ). "
             "Use a cfg with the same size, such as yolov7-repvgg-a0 for A0."
         )
     backbone.load_state_dict({**own, **tensors})

@@ -1,15 +1,16 @@
 """Checkpoints: tensors and plain data, which load with `weights_only=True`. docs/checkpoints.md gives the format."""
 
 import io
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from repyolo.models.checkpoints import pickles
-from repyolo.models.common import BatchNorm, Conv, RepConv
 from repyolo.models.detector import Detector
+from repyolo.models.foreign import NORMS, Pair
 from repyolo.models.fusion import FOLDS, HEAD, STAGES, Rewrites
 from repyolo.utils.system.errors import UserError, first_few
 from repyolo.utils.system.files import write_bytes
@@ -31,7 +32,7 @@ def describe(model: Detector) -> Checkpoint:
         "held_out": model.held_out,
         "fused": [stage.name for stage in STAGES if not stage.pending(model)],
         "rewrites": model.rewrites,
-        "bn_eps": {name: module.eps for name, module in model.named_modules() if isinstance(module, BatchNorm)},
+        "bn_eps": {name: module.eps for name, module in model.named_modules() if isinstance(module, NORMS)},
         "weights": {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()},
     }
 
@@ -47,12 +48,14 @@ def save_checkpoint(model: Detector, path: str | Path, **extra: Any) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Read one of our checkpoints, or one of YOLOv7's into the same form."""
+    """Read one of our checkpoints, or one of YOLOv7's or YOLOv5's into the same form."""
     content = pickles.load_inertly(path)
     if pickles.holds_model(content):
         return pickles.convert(content, path)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise UserError(f"{path}: not a repyolo or YOLOv7 checkpoint. Bare tensors do not say which model they fit.")
+        raise UserError(
+            f"{path}: not a repyolo, YOLOv7 or YOLOv5 checkpoint. Bare tensors do not say which model they fit."
+        )
     if content.get("version") != VERSION:
         raise UserError(f"{path}: format version {content.get('version')} is from a later repyolo. Upgrade to read it.")
     return content
@@ -69,11 +72,26 @@ def restore(checkpoint: Checkpoint, origin: object) -> Detector:
         model.load_state_dict(weights)
         model.head.anchors.copy_(torch.tensor(checkpoint["anchors"]))
         for name, module in model.named_modules():
-            if isinstance(module, BatchNorm):
+            if isinstance(module, NORMS):
                 module.eps = checkpoint["bn_eps"][name]
     except (KeyError, TypeError, RuntimeError) as error:
         raise UserError(f"{origin}: the checkpoint is damaged ({type(error).__name__}: {error}).") from error
     return model.eval()
+
+
+def check_round_trip(model: Detector, folder: Path) -> None:
+    """Write a checkpoint there and read it back, so that a run that could not keep its work never starts."""
+    path = folder / ".trial.pt"
+    try:
+        save_checkpoint(model, path)
+        found, own = restore(read_checkpoint(path), "a trial checkpoint").state_dict(), model.state_dict()
+        if changed := [name for name in own if not torch.allclose(found[name], own[name].cpu(), 0, 0, True)]:
+            raise UserError(f"{first_few(changed, 3)} came back changed.")
+    except Exception as error:  # a user's block may hold anything
+        raise UserError(f"Not training, because its checkpoints could not be written and read back: {error}") from error
+    finally:
+        with suppress(OSError):
+            path.unlink()
 
 
 def _take_stored_form(model: Detector, weights: dict[str, Tensor], rewrites: list[str]) -> None:
@@ -82,16 +100,16 @@ def _take_stored_form(model: Detector, weights: dict[str, Tensor], rewrites: lis
         for stage in (*FOLDS, Rewrites(tuple(rewrites))):
             stage.apply(model)
         return
-    if not model.head.fused and not any(".ia." in name for name in weights):
-        HEAD.apply(model)
-    for name, module in list(model.named_modules()):
-        is_fused_conv = isinstance(module, Conv) and f"{name}.bn.weight" not in weights
-        if isinstance(module, Conv | RepConv) and (is_fused_conv or f"{name}.rbr_reparam.weight" in weights):
-            module.fuse()
+    for stage in (HEAD, *FOLDS[:-1]):  # the head first, since the layers that only it needed shift the numbers
+        for name, part in list(stage.find(model)):
+            own = part.state_dict() if isinstance(part, nn.Module) else cast(Pair, part).tensor_names()
+            if any(f"{name}.{tensor}" not in weights for tensor in own if "num_batches" not in tensor):
+                part.fuse()
+        model.drop_unread_layers()
 
 
 def _check_fit(model: Detector, weights: dict[str, Tensor], origin: object) -> None:
     expected = {(name, tensor.shape) for name, tensor in model.state_dict().items()}
-    misfits = sorted({name for name, _ in expected ^ {(name, tensor.shape) for name, tensor in weights.items()}})
-    if misfits:
-        raise UserError(f"{origin}: its tensors do not fit the model that it describes: {first_few(misfits, 3)}.")
+    mismatched = sorted({name for name, _ in expected ^ {(name, tensor.shape) for name, tensor in weights.items()}})
+    if mismatched:
+        raise UserError(f"{origin}: its tensors do not fit the model that it describes: {first_few(mismatched, 3)}.")

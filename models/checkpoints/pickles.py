@@ -1,11 +1,12 @@
-"""Reading YOLOv7's checkpoints, which are pickled model objects, without running anything in them.
+"""Reading YOLOv7's and YOLOv5's checkpoints, which are pickled model objects, without running anything in them.
 
 torch's restricted unpickler does the reading. Each class that such a file may name is mapped to an inert stand-in
 that only holds attributes, and every other name is refused.
 """
 
-import pickle
 import re
+import threading
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,57 +15,82 @@ import torch
 from torch import Tensor
 
 from repyolo.models.cfg import DEFAULTS, REQUIRED, Cfg, flatten
-from repyolo.models.graph import ACTIVATIONS, MODULES
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError
 
 
 class StandIn:
-    """Keeps the attributes of a pickled object, and none of its behaviour."""
+    """Keeps what a pickled object was given, and none of its behaviour."""
+
+    given: tuple[Any, ...] = ()
+    state: Any = None
 
     def __init__(self, *arguments: Any) -> None:
-        pass
+        self.given = arguments
 
     def __setstate__(self, state: Any) -> None:
-        self.state = state if isinstance(state, dict) else {}
+        self.state = state
 
 
-_CLASSES = {
-    "models.yolo": ["Model", "Detect", "IDetect", "IAuxDetect"],
-    "models.common": [*MODULES, "ImplicitA", "ImplicitM"],
-    "torch.nn.modules.activation": ACTIVATIONS,
-    "torch.nn.modules.batchnorm": ["BatchNorm2d", "SyncBatchNorm"],
-    "torch.nn.modules.container": ["ModuleList", "Sequential"],
-    "torch.nn.modules.conv": ["Conv2d"],
-    "torch.nn.modules.linear": ["Identity"],
-    "torch.nn.modules.pooling": ["MaxPool2d"],
-    "torch.nn.modules.upsampling": ["Upsample"],
-    # Scores and optimiser settings of a run in progress; never read.
-    "numpy": ["dtype", "ndarray"],
-    "numpy.core.multiarray": ["_reconstruct", "scalar"],
-    "numpy._core.multiarray": ["_reconstruct", "scalar"],
-}
-_STAND_INS: list[Any] = [
-    (type(name, (StandIn,), {}), f"{module}.{name}") for module, names in _CLASSES.items() for name in names
-]
+# The models, those of forks too; what wraps them; and the options, names and scores of a run.
+_EXPECTED = re.compile(
+    r"(models|utils|ultralytics|timm|torch\.nn\.(modules|parallel)|pathlib|__main__)\..+"
+    r"|numpy(\._?core\.multiarray)?\.(dtype|ndarray|scalar|_reconstruct)|argparse\.Namespace|builtins\.getattr"
+)
+_OLD_FORMAT = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
+_ALLOWING = threading.Lock()  # torch keeps one list of what is allowed, for the whole process
 
 
 def load_inertly(path: Path) -> Any:
-    """`torch.load` of tensors, plain data and YOLOv7's classes, and of nothing else."""
+    """`torch.load` of tensors, plain data and stand-ins, and of nothing else."""
     if not path.is_file():
         raise UserError(f"{path}: no such file.")
     try:
-        with torch.serialization.safe_globals(_STAND_INS):
+        names = _named_globals(path)
+        stand_ins: list[Any] = [(type(name.rpartition(".")[2], (StandIn,), {}), name) for name in names]
+        with _ALLOWING, torch.serialization.safe_globals(stand_ins):
             return torch.load(path, map_location="cpu", weights_only=True)
+    except UserError:
+        raise
     except PermissionError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}.") from error
     except Exception as error:  # a damaged archive or pickle can raise nearly anything
-        asked = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        if asked:
+        raise UserError(f"{path}: {_what_it_is(path)}") from error
+
+
+def _named_globals(path: Path) -> list[str]:
+    if not zipfile.is_zipfile(path):
+        return []
+    with zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise UserError(
-                f"{path}: refused: loading it would run '{asked[1]}', which is no part of a known YOLOv7 model."
-            ) from error
-        raise UserError(f"{path}: truncated, damaged or not a checkpoint. Copy or download it again.") from error
+                f"{path}: this is a TorchScript program, such as the traced_model.pt that YOLOv7 leaves behind, and no "
+                "checkpoint. Give the .pt file that it was made from."
+            )
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    if unexpected := [name for name in names if not _EXPECTED.fullmatch(name)]:
+        raise UserError(f"{path}: refused: loading it would run '{unexpected[0]}', which is no part of a YOLO model.")
+    if any(name.startswith("ultralytics.nn.tasks.") for name in names):
+        raise UserError(
+            f"{path}: this is a model of the ultralytics package (YOLOv8, YOLOv5u or later), which is not read."
+        )
+    return names
+
+
+def _what_it_is(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(len(_OLD_FORMAT))
+    if start[:1] == b"\x80":
+        kind = (
+            "in torch's old format, which is not a zip" if start == _OLD_FORMAT else "with pickle, and not torch.save"
+        )
+        return (
+            f"this was saved {kind}, and cannot be read without running it. In the program that wrote it, load it and "
+            "write it again with torch.save's default settings."
+        )
+    if start.startswith(b"version https"):
+        return "this is a Git LFS pointer, not the weights. Run `git lfs pull`."
+    return "truncated, damaged or not a checkpoint. Copy or download it again."
 
 
 def holds_model(content: Any) -> bool:
@@ -73,14 +99,19 @@ def holds_model(content: Any) -> bool:
 
 def convert(content: Any, path: Path) -> dict[str, Any]:
     """The plain data of a repyolo checkpoint."""
-    model = content if isinstance(content, StandIn) else content["model"]
-    if isinstance(content, dict) and isinstance(content.get("ema"), StandIn):
+    content = {"model": content} if isinstance(content, StandIn) else content
+    model = content["model"]
+    if isinstance(content.get("ema"), StandIn):
         log.info(f"{path} was saved during training: using its EMA weights.")
         model = content["ema"]
     try:
-        return _plain_data(model, path)
+        while "yaml" not in model.state:  # inside DataParallel, or the wrapper that torch.hub gives
+            (model,) = model.state["_modules"].values()
+        options = content["opt"].state if isinstance(content.get("opt"), StandIn) else content.get("opt")
+        size = options.get("imgsz") if isinstance(options, dict) else None  # YOLOv5's
+        return _plain_data(model, path) | {"img_size": size if isinstance(size, int) else None}
     except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
-        raise UserError(f"{path}: not a YOLOv7 detection model ({type(error).__name__}: {error}).") from error
+        raise UserError(f"{path}: not a YOLOv7 or YOLOv5 detection model ({type(error).__name__}: {error}).") from error
 
 
 def _plain_data(model: StandIn, path: Path) -> dict[str, Any]:
@@ -91,23 +122,51 @@ def _plain_data(model: StandIn, path: Path) -> dict[str, Any]:
         for name, tensor in (module.state["_parameters"] | module.state["_buffers"]).items()
         if tensor is not None
     }
-    cfg = flatten({key: value for key, value in model.state["yaml"].items() if key in (*DEFAULTS, *REQUIRED)}, path)
+    written = {key: value for key, value in model.state["yaml"].items() if key in (*DEFAULTS, *REQUIRED) and value}
+    cfg = flatten(written, path, own_blocks_first=False)
     cfg["activation"] = _default_activation(cfg, modules, path)
 
-    # Training may have fitted the anchors, and the `yaml` keeps the old ones. `anchor_grid` is what decoding used.
-    head = f"model.{len(cfg['layers']) - 1}"
-    anchors = weights.pop(f"{head}.anchor_grid").float().reshape(weights.pop(f"{head}.anchors").shape)
+    name = f"model.{len(cfg['layers']) - 1}"
+    head, anchors = modules[name].state, _anchors(weights, name, modules[name].state)
     cfg["anchors"] = anchors.flatten(1).tolist()
-    names = model.state.get("names") or range(modules[head].state["nc"])
+    if "forward" in head and "ia" in head["_modules"]:  # YOLOv7's fuse() folds these in, and then leaves them there
+        weights = {key: one for key, one in weights.items() if not key.startswith((f"{name}.ia.", f"{name}.im."))}
+        weights |= dict(_neutral_implicits(modules, name))
     return {
         "cfg": cfg,
-        "names": [str(name) for name in (names.values() if isinstance(names, dict) else names)],
+        "names": _texts(model.state.get("names")) or [str(index) for index in range(head["nc"])],
         "anchors": anchors.tolist(),
-        "img_size": None,
         "rewrites": [],
         "bn_eps": {name: float(module.state["eps"]) for name, module in modules.items() if "eps" in module.state},
         "weights": weights,
     }
+
+
+def _neutral_implicits(modules: dict[str, StandIn], head: str) -> Iterator[tuple[str, Tensor]]:
+    for name, module in modules.items():
+        if name.startswith((f"{head}.ia.", f"{head}.im.")):
+            yield f"{name}.implicit", torch.full_like(module.state["_parameters"]["implicit"], ".im." in name)
+
+
+def _anchors(weights: dict[str, Tensor], name: str, head: dict[str, Any]) -> Tensor:
+    """In pixels, as decoding used them: training may have fitted them, and the `yaml` keeps the old ones."""
+    in_cells, in_pixels = weights.pop(f"{name}.anchors").float(), weights.pop(f"{name}.anchor_grid", None)
+    if in_pixels is None:  # YOLOv5, since its version 6
+        return in_cells * torch.as_tensor(head["stride"]).float().view(-1, 1, 1)
+    return in_pixels.float().reshape(in_cells.shape)
+
+
+def _texts(names: Any) -> list[str]:
+    """From a list, a map from class id, or a NumPy array."""
+    if isinstance(names, StandIn):
+        _, (count,), _, _, data = names.state
+        width = len(data) // count
+        names = (
+            data if isinstance(data, list) else [data[start : start + width] for start in range(0, len(data), width)]
+        )
+    names = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names or []
+    values = [name.given[1] if isinstance(name, StandIn) else name for name in names]
+    return [value.decode("utf-32-le").rstrip("\0") if isinstance(value, bytes) else str(value) for value in values]
 
 
 def _walk(module: StandIn, prefix: str) -> Iterator[tuple[str, StandIn]]:
@@ -122,8 +181,8 @@ def _default_activation(cfg: Cfg, modules: dict[str, StandIn], path: Path) -> st
     found = set()
     for name, module in modules.items():
         if name.endswith(".act"):
-            args = cfg["layers"][int(name.split(".")[1])][3]
-            if len(args) < 6 or args[5] is True:
+            _, _, kind, args = cfg["layers"][int(name.split(".")[1])]
+            if kind not in cfg["blocks"] and (len(args) < 6 or args[5] is True):
                 found.add(f"{type(module).__name__}({module.state.get('negative_slope', '')})")
     if len(found) > 1:
         raise UserError(f"{path}: it mixes {' and '.join(sorted(found))}, but its cfg does not say where.")

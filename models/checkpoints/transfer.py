@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from repyolo.models.bands import rebanded
+from repyolo.models.blocks import ReOrg
 from repyolo.models.common import BatchNorm, Conv, RepConv
 from repyolo.models.detector import Detector
 from repyolo.utils.system.errors import UserError, first_few
@@ -45,6 +47,8 @@ def transfer(source: Detector, target: Detector, origin: object) -> Transfer:
         for name, tensor in source.state_dict().items()
         if name.startswith(old_head) or not name.startswith(new_head)
     }
+    if source.bands != target.bands:
+        offered |= {name: rebanded(offered[name], source.bands, target.bands) for name in _first_kernels(source)}
     same_anchors = source.head.anchors.shape == target.head.anchors.shape and source.head.strides == target.head.strides
     old_rows, new_rows = _matching_rows(source, target)
 
@@ -69,6 +73,14 @@ def transfer(source: Detector, target: Detector, origin: object) -> Transfer:
     kept = [name for name in target.names if name in source.names and f"{new_head}m.0.weight" in copied]
     unused = sorted(offered.keys() - set(copied))
     return Transfer(copied, fresh, unused, kept, [name for name in target.names if name not in kept])
+
+
+def _first_kernels(model: Detector) -> list[str]:
+    """Those of the convolutions that read the image, directly or rearranged by ReOrg."""
+    number = int(isinstance(model.model[0], ReOrg))
+    convs = [(name, one) for name, one in model.model[number].named_modules() if isinstance(one, torch.nn.Conv2d)]
+    width = convs[0][1].in_channels if convs and convs[0][1].in_channels in (model.bands, 4 * model.bands) else 0
+    return [f"model.{number}.{name}.weight" for name, conv in convs if (conv.in_channels, conv.groups) == (width, 1)]
 
 
 def _matching_rows(source: Detector, target: Detector) -> tuple[list[int], list[int]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from repyolo.formats.runtimes.pytorch import TorchRuntime, fastest_precision
 from repyolo.models.detector import Detector
-from repyolo.utils.anchors import misfit
+from repyolo.utils.anchors import size_ratio
 from repyolo.utils.images import PADDING_GREY
 from repyolo.utils.system.errors import UserError, first_few
 from repyolo.weights import load_model
@@ -43,7 +43,7 @@ class Teacher:
         found = []
         for own_anchors, own_stride in zip(*self._student, strict=True):
             level = (strides / own_stride).log().abs().argmin()
-            anchor = misfit(own_anchors[:, None], anchors[level]).argmin(1)
+            anchor = size_ratio(own_anchors[:, None], anchors[level]).argmin(1)
             row, column = (
                 torch.arange(own_stride // 2, side, own_stride) // strides[level] for side in (height, width)
             )

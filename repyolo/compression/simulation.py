@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from repyolo.compression.rounding import balanced
 from repyolo.formats.metadata import Metadata
 from repyolo.formats.runtimes.pytorch import OnTorchDevice, to_input
-from repyolo.models.common import replace_convs
+from repyolo.models.common import is_plain_conv, replace_convs
 from repyolo.models.detector import Detector
 from repyolo.utils.images import Canvases
 
@@ -74,7 +74,7 @@ def most_sensitive_first(model: Detector, images: Sequence[Canvases]) -> list[in
         outputs.append(output)
         return output.clone()  # activations work in place
 
-    hooks = [module.register_forward_hook(record) for module in model.modules() if isinstance(module, nn.Conv2d)]
+    hooks = [module.register_forward_hook(record) for module in model.modules() if is_plain_conv(module)]
     random, harm = torch.Generator().manual_seed(0), []
     for canvases in images:
         answers = _answers(model(to_input(torch.from_numpy(canvases), torch.device("cpu")).requires_grad_()))

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ from repyolo.utils.system.files import unique_names, write_json, write_text
 from repyolo.utils.system.machine import select_device
 from repyolo.utils.system.runs import make_run_folder, set_aside
 from repyolo.utils.system.timing import Job, Timing, time_in_turns
+from repyolo.utils.system.yaml_files import read_yaml
 from repyolo.weights import find_weights, load_model
 
 RESULTS = ("results.json", "comparison.png", "*_predictions.json", "labels", "labels_*")
@@ -59,7 +61,7 @@ def run(options: ValOptions) -> dict[str, Any]:
     paths = [find_weights(name) for name in options.weights]
     candidates = _candidates(paths, options)
     split_name = options.task
-    dataset = load_dataset(options.data, [split_name], [one.runtime.metadata.held_out for one in candidates])
+    dataset = load_dataset(options.data, [split_name], _held_out(candidates, options.data))
     views = [_view_for(candidate, dataset, options) for candidate in candidates]
     limits = [candidate.runtime.limit(options.img_size) for candidate in candidates]
     _pad_alike(candidates, limits)
@@ -121,6 +123,17 @@ def _candidates(paths: list[Path], options: ValOptions) -> list[Candidate]:
             runtime = TorchRuntime(version, select_device(options.device), options.precision)
             candidates.append(Candidate(form, str(path), runtime, size))
     return [replace(one, runtime=Augmented(one.runtime)) for one in candidates] if options.augment else candidates
+
+
+def _held_out(candidates: list[Candidate], data: str) -> list[str] | None:
+    """None asks for the automatic split: for a model that keeps no record, but whose run names this dataset."""
+    for one in candidates:
+        settings = Path(one.weights).absolute().parent.with_name("options.yaml")
+        if not one.runtime.metadata.held_out and settings.is_file():
+            with suppress(UserError, OSError):
+                if os.path.samefile(str(read_yaml(settings).get("data")), data):
+                    return None
+    return [one.runtime.metadata.held_out for one in candidates]
 
 
 def _pad_alike(candidates: list[Candidate], limits: list[tuple[int, int]]) -> None:

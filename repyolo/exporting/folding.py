@@ -13,7 +13,7 @@ from torch import Tensor
 from repyolo.formats.agreement import probe_images
 from repyolo.formats.runtimes.pytorch import to_input
 from repyolo.models.detector import Detector
-from repyolo.models.fusion import STAGES
+from repyolo.models.fusion import STAGES, unfolded_norms
 from repyolo.utils.system.console import log, table
 from repyolo.utils.system.errors import JobFailed
 
@@ -44,6 +44,10 @@ def fuse_and_check(model: Detector, origin: Path) -> None:
                 f"{origin}: after folding {stage.title} the output is wrong by {error:.1e} of its range, and a "
                 f"weight by {rounding:.1e}; the tolerances are {TOLERANCE:.0e} and {ROUNDING:.0e}. Nothing was written."
             )
+    if left := unfolded_norms(model):
+        log.warning(
+            "these BatchNorms stay, because none is the only reader of a convolution's output: " + ", ".join(left)
+        )
     log.info(f"{table(rows)}\nThe error is in float64, as a share of the output's range; the limit is {TOLERANCE:.0e}.")
 
 

@@ -27,7 +27,7 @@ from repyolo.utils.system.console import log, quietly
 from repyolo.utils.system.errors import JobFailed, UserError
 from repyolo.weights import find_weights, load_model
 
-FOR_CHECKPOINTS = {"weights", "fuse", "format", "img_size"}
+FOR_CHECKPOINTS = {"weights", "blocks", "fuse", "format", "img_size"}
 FOR_ALL_FORMATS = FOR_CHECKPOINTS | {"layout", "grid", "ungroup", "data", "max_drop"}
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 from repyolo.formats.runtimes import open_runtime
 from repyolo.formats.runtimes.base import Runtime
 from repyolo.inference.finder import Finder, Source
+from repyolo.models.registry import import_blocks
 from repyolo.options import PredictorOptions
 from repyolo.utils.nms import Rows
 from repyolo.utils.system.errors import UserError, suggest
@@ -37,15 +38,15 @@ class Detections:
 
 _SETTINGS = {declared.name: declared.name for declared in fields(PredictorOptions)}
 _SETTINGS |= {"conf": "conf_thres", "iou": "iou_thres", "agnostic": "agnostic_nms"}  # as on YOLOv7's hub model
-_FIXED = ("device", "precision")
+_FIXED = ("device", "precision", "blocks")
 
 
 class Predictor:
     """Runs a checkpoint or an export on paths, PIL images, and NumPy arrays that are H x W x 3, uint8 and RGB.
 
     Arrays from OpenCV are BGR: pass `bgr=True`. The other keywords are detect.py's flags: img_size, conf_thres,
-    iou_thres, max_det, classes, agnostic_nms, augment, tile, device, precision and batch_size. They are attributes
-    too, and all but `device` and `precision` may be assigned to. Threads may share one Predictor.
+    iou_thres, max_det, classes, agnostic_nms, augment, tile, device, precision, batch_size and blocks. They are
+    attributes too, and all but `device`, `precision` and `blocks` may be assigned to. Threads may share one Predictor.
     """
 
     names: list[str]
@@ -55,6 +56,7 @@ class Predictor:
 
     def __init__(self, weights: str | Path, *, bgr: bool = False, **options: Any) -> None:
         checked = PredictorOptions.from_keywords(options, "Predictor")
+        import_blocks(checked.blocks)
         runtime = open_runtime(weights, checked.device, checked.precision)
         vars(self).update(runtime=runtime, names=runtime.metadata.names, bgr=bgr, _finder=Finder(runtime, checked))
 

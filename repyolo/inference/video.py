@@ -48,7 +48,7 @@ def read_video(source: Source) -> Iterator[VideoFrame]:
 
 def _decoded_frames(container: Any, source: Source) -> Iterator[VideoFrame]:
     stream = container.streams.best("video")
-    stream.thread_type = "AUTO"
+    stream.codec_context.thread_type = "AUTO"
     usual = 1 / float(stream.guessed_rate or stream.average_rate or USUAL_RATE)
     count, first, seconds = 0, None, -usual
     with container:
@@ -164,8 +164,8 @@ class VideoWriter:
         self._container = container
         rate = Fraction(1 / first.duration).limit_denominator(1001) or USUAL_RATE
         self._stream = container.add_stream("mpeg4", rate, options={"qmin": "3", "qmax": "3"})
-        self._stream.height, self._stream.width = first.pixels.shape[:2]
-        self._stream.codec_context.time_base = TICK
+        codec = self._stream.codec_context
+        codec.height, codec.width, codec.time_base = *first.pixels.shape[:2], TICK
         self._start, self._last_tick = first.seconds, -1
         self._durations: dict[int, int] = {}
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from repyolo.models.detector import Detector
+from repyolo.models.foreign import foreign_blocks
 from repyolo.options import TrainOptions
 from repyolo.utils.system.console import log
 from repyolo.utils.system.machine import free_memory, native_half
@@ -31,11 +32,12 @@ def _bytes_per_image(model: Detector, device: torch.device, options: TrainOption
         return tensor
 
     half = native_half(device) if options.amp else None
+    count_of_images = 2 if any(foreign_blocks(model)) else 1  # a BatchNorm after global pooling cannot train on one
     counting = torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor)
     with counting, torch.autocast(device.type, half, enabled=half is not None):
-        trial(torch.zeros(1, 3, model.img_size, model.img_size, device=device))
+        trial(torch.zeros(count_of_images, model.bands, model.img_size, model.img_size, device=device))
     weights = (2 if half else 4) * model.parameter_count()
-    return max(sum(kept.values()) - weights, 1) * (2.25 if options.multi_scale else 1)
+    return max(sum(kept.values()) - weights, 1) / count_of_images * (2.25 if options.multi_scale else 1)
 
 
 def fitting_batch_size(model: Detector, device: torch.device, options: TrainOptions, images: int) -> int:

@@ -10,7 +10,7 @@ import torch
 
 from repyolo.compression.pruning import prune
 from repyolo.formats.metadata import input_size
-from repyolo.models.checkpoints.native import restore
+from repyolo.models.checkpoints.native import check_round_trip, restore
 from repyolo.models.detector import Detector
 from repyolo.options import TrainOptions
 from repyolo.training.batch_fitting import check_memory, fitting_batch_size, is_out_of_memory
@@ -20,7 +20,7 @@ from repyolo.training.ranks import Ranks, join_ranks, launch
 from repyolo.training.recipe import FEW_IMAGES, Recipe, choose_recipe, is_long_run, read_hyp
 from repyolo.training.record import RESULTS, Progress, RunFolder
 from repyolo.training.resuming import find_last, read_last, resumed_options
-from repyolo.training.step import Stepper
+from repyolo.training.step import TrainingStep
 from repyolo.training.trainer import Trainer
 from repyolo.utils.datasets import Dataset, load_dataset
 from repyolo.utils.datasets.archives import download_dataset
@@ -37,6 +37,7 @@ from repyolo.utils.system.runs import make_run_folder, set_aside
 from repyolo.weights import find_weights
 
 QAT_EPOCHS = 10
+LEAST_PRETRAINED_SHARE = 0.5  # weights that fill less of a model leave it to be learnt from scratch
 
 
 @dataclass
@@ -96,7 +97,7 @@ def _begin(options: TrainOptions, ranks: Ranks) -> Start:
     with ranks.one_per_machine_first():
         dataset = _dataset(options)
         torch.default_generator.manual_seed(options.seed)
-        model, knows_classes = starting_model(options, dataset, hyp.get("anchors", 0))
+        model, _, knows_classes = begun = starting_model(options, dataset, hyp.get("anchors", 0))
         dataset, model.held_out = adopt_names(dataset, model.names), dataset.held_out
         teacher = options.teacher or (options.weights if options.prune or options.qat else "")
         teacher = teacher and str(find_weights(teacher).absolute())
@@ -121,7 +122,8 @@ def _begin(options: TrainOptions, ranks: Ranks) -> Start:
     settled = replace(options, epochs=epochs, batch_size=batch_size, img_size=[model.img_size, val_size])
     _check_batch_size(batch_size, ranks)
     check_memory(model, ranks.device, options, batch_size // ranks.count)
-    recipe = choose_recipe(settled, hyp, images, len(model.head.strides), bool(options.weights) and not options.prune)
+    is_pretrained = begun.pretrained_share >= LEAST_PRETRAINED_SHARE and not options.prune
+    recipe = choose_recipe(settled, hyp, images, len(model.head.strides), is_pretrained)
     if not (options.noautoanchor or options.prune or options.qat):
         suit_anchors(model, dataset.splits["train"], recipe)
 
@@ -180,21 +182,21 @@ def build_trainer(start: Start, ranks: Ranks, started: float) -> Trainer:
     assert options.img_size
     assert options.batch_size
     torch.backends.cudnn.benchmark = not (options.rect or options.multi_scale)
-    stepper = Stepper(start.model, recipe, options, ranks)
+    step = TrainingStep(start.model, recipe, options, ranks)
     if start.state:
-        stepper.restore(start.state)
+        step.restore(start.state)
     training, validation = (
         ImageStore(splits[split], (size, size), options.cache_images or None, start.model.bands)
         for split, size in zip(("train", "val"), options.img_size, strict=True)
     )
     planner = Planner(training, options.batch_size, start.model.stride, options.seed, options.rect, options.multi_scale)
     loader = BatchLoader(Renderer(training, recipe), _workers(options, ranks), pinned=ranks.device.type == "cuda")
-    return Trainer(stepper, planner, loader, validation, start.folder, start.done, started)
+    return Trainer(step, planner, loader, validation, start.folder, start.done, started)
 
 
 def _finish(start: Start, ranks: Ranks, started: float) -> None:
     trainer, folder, splits = build_trainer(start, ranks, started), start.folder, start.dataset.splits
-    precision = str(trainer.stepper.half or torch.float32).removeprefix("torch.")
+    precision = str(trainer.step.half or torch.float32).removeprefix("torch.")
     log.info(
         f"Training {start.model.parameter_count():,} parameters on {len(splits['train']):,} images "
         f"({len(splits['val']):,} to validate, {len(start.dataset.names)} classes) at {start.model.img_size} px\n"
@@ -205,6 +207,7 @@ def _finish(start: Start, ranks: Ranks, started: float) -> None:
         log.info(f"  The images are crowded, so AP is for {trainer.judge.scorer.caps}.")
     trainer.reconsider_best()
     if ranks.leads:
+        check_round_trip(trainer.step.average.model, folder.last.parent)
         folder.write_settings()
         if start.state:
             remove_partials(folder.path)

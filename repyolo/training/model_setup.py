@@ -1,49 +1,75 @@
 """The model that a run starts from: built, filled from weights, given anchors, and partly frozen."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
-from repyolo.models.cfg import read_cfg
-from repyolo.models.checkpoints.imagenet import load_backbone
+from repyolo.models.cfg import Cfg, read_cfg
 from repyolo.models.checkpoints.transfer import transfer
-from repyolo.models.common import RepVGG
 from repyolo.models.detector import Detector
+from repyolo.models.timm_backbone import TimmBackbone
 from repyolo.options import TrainOptions
+from repyolo.training import backbones
 from repyolo.training.recipe import Recipe
 from repyolo.utils.anchors import fit_anchors, reachable_share
 from repyolo.utils.datasets.names import adopt_names
 from repyolo.utils.datasets.records import CROWD, Dataset, Split
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError
-from repyolo.weights import load_model, read_imagenet_weights
+from repyolo.weights import load_model
 
 DEFAULT_CFG = "repyolo-n"
-DEFAULT_IMAGENET_CFG = "yolov7-repvgg-a0"
 ENOUGH_REACHABLE = 0.98
 
 
-def starting_model(options: TrainOptions, dataset: Dataset, anchors_per_level: int) -> tuple[Detector, bool]:
-    """The model, and whether its head already knows all of the classes."""
-    backbone = read_imagenet_weights(options.weights) if options.weights else {}
-    source = load_model(options.weights) if options.weights and not backbone else None
-    cfg_name = options.cfg or (DEFAULT_IMAGENET_CFG if backbone else DEFAULT_CFG)
-    cfg = source.cfg if source is not None and not options.cfg else read_cfg(cfg_name)
+class StartingModel(NamedTuple):
+    model: Detector
+    pretrained: set[str]  # the names of the tensors that were filled
+    knows_classes: bool = False
+
+    @property
+    def pretrained_share(self) -> float:
+        """Of the numbers before the head."""
+        sizes = {f"model.{name}": one.numel() for name, one in self.model.model[:-1].named_parameters()}
+        return sum(size for name, size in sizes.items() if name in self.pretrained) / sum(sizes.values())
+
+
+def starting_model(options: TrainOptions, dataset: Dataset, anchors_per_level: int) -> StartingModel:
+    weights = options.weights
+    source = load_model(weights) if weights and not backbones.is_classifier(weights) else None
+    if options.cfg or not weights:
+        cfg = read_cfg(options.cfg or DEFAULT_CFG)
+    else:
+        cfg = backbones.cfg_for(weights) if source is None else source.cfg
     if anchors_per_level:
         cfg = cfg | {"anchors": anchors_per_level}
-    names = (adopt_names(dataset, source.names) if source else dataset).names
-    model = Detector(cfg, names, None if source is None else source.img_size, origin=cfg_name)
+    if dataset.bands:
+        cfg = with_bands(cfg, dataset.bands)
+    names = (dataset if source is None else adopt_names(dataset, source.names)).names
+    model = Detector(cfg, names, None if source is None else source.img_size, options.cfg or weights or DEFAULT_CFG)
 
     if source is not None:
-        report = transfer(source, model, options.weights)
-        log.info(f"{options.weights}: {report}")
-        return model, not report.new_classes
-    if backbone:
-        if not isinstance(model.model[0], RepVGG):
-            raise UserError(f"{options.weights} holds a RepVGG classifier, but {cfg_name} has no RepVGG backbone.")
-        load_backbone(model.model[0], backbone, options.weights)
-        model.cfg["normalize"] = True
-        log.info(f"{options.weights}: transferred all {len(backbone)} tensors of the backbone; the rest starts fresh.")
-    return model, False
+        report = transfer(source, model, weights)
+        log.info(f"{weights}: {report}")
+        return StartingModel(model, set(report.copied), not report.new_classes)
+    if weights:
+        backbones.fill_backbone(model, weights)
+        log.info(f"{weights}: transferred all tensors of the backbone; the rest starts fresh.")
+        return StartingModel(model, {f"model.0.{name}" for name in model.model[0].state_dict()})
+    if isinstance(model.model[0], TimmBackbone):
+        log.info(f"The backbone starts from nothing. For its own weights, add --weights timm/{model.model[0].name}")
+    return StartingModel(model, set())
+
+
+def with_bands(cfg: Cfg, bands: int) -> Cfg:
+    """A pruned model's widths include those of the layers that read the image."""
+    old, widths = cfg.get("ch", 3), cfg.get("widths", {})
+    reads_image = [
+        name for name, sizes in widths.items() if len(sizes) == 2 and sizes[0] in (old, 4 * old) and sizes[0] % 16
+    ]
+    changed = {name: [widths[name][0] // old * bands, widths[name][1]] for name in reads_image}
+    return cfg | {"ch": bands} | ({"widths": widths | changed} if widths else {})
 
 
 def suit_anchors(model: Detector, split: Split, recipe: Recipe) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from repyolo.models.detector import Detector
 from repyolo.training.recipe import Recipe
+from repyolo.utils.system.foreach import foreach
 
 LONGEST_WARM_UP = 1 / 3  # of the run
 MOST_ROWS = 64  # made orthogonal to each other; the cost grows with this, and for 512 it rivals the network's
@@ -30,7 +31,8 @@ class Muon(torch.optim.Optimizer):
         (group,) = self.param_groups
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for kernel in group["params"]:
-            by_shape.setdefault(kernel.shape, []).append(kernel)
+            if kernel.grad is not None:  # a block may hold a layer that it does not use
+                by_shape.setdefault(kernel.shape, []).append(kernel)
         for shape, kernels in by_shape.items():
             gradients = torch.stack([kernel.grad.permute(0, 2, 3, 1) for kernel in kernels])  # type: ignore[union-attr]
             velocity = self.state[kernels[0]].setdefault("velocity", torch.zeros_like(gradients))
@@ -38,8 +40,8 @@ class Muon(torch.optim.Optimizer):
             updates = _orthogonal(gradients.lerp_(velocity, group["momentum"]).flatten(2))
             updates = updates.reshape(gradients.shape).permute(0, 1, 4, 2, 3)
             size = 0.2 * math.sqrt(max(shape[0], shape[1:].numel()))
-            torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
-            torch._foreach_add_(kernels, updates.unbind(), alpha=-group["lr"] * size)
+            foreach("mul_", kernels, 1 - group["lr"] * group["weight_decay"])
+            foreach("add_", kernels, updates.unbind(), alpha=-group["lr"] * size)
 
 
 def _orthogonal(matrices: Tensor) -> Tensor:
@@ -64,21 +66,20 @@ def _orthogonal(matrices: Tensor) -> Tensor:
 
 
 def make_optimizers(model: Detector, recipe: Recipe, images_per_step: int) -> list[Any]:
-    """Only kernels decay: not biases, BatchNorm or implicit vectors."""
+    """Every parameter is trained. Only kernels and matrices decay: not biases, BatchNorm or implicit vectors."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    kernels = [parameter for name, parameter in trained.items() if name.endswith(".weight") and parameter.dim() == 4]
-    biases = [parameter for name, parameter in trained.items() if name.endswith(".bias")]
-    scales = [
-        p for name, p in trained.items() if name.endswith(".implicit") or (name.endswith(".weight") and p.dim() == 1)
-    ]
+    kernels = [parameter for name, parameter in trained.items() if name.endswith("weight") and parameter.dim() > 1]
+    biases = [parameter for name, parameter in trained.items() if name.endswith("bias")]
+    taken = {*kernels, *biases}
+    scales = [parameter for parameter in trained.values() if parameter not in taken]
     decay = recipe.weight_decay * (images_per_step / recipe.nominal_batch if recipe.nominal_batch else 1)
 
     optimizers: list[Any] = []
     if recipe.optimizer == "muon":  # for hidden layers; the rows of the head are classes, and should not be mixed
         head = set(model.head.parameters())
-        if hidden := [kernel for kernel in kernels if kernel not in head]:
+        if hidden := [kernel for kernel in kernels if kernel not in head and kernel.dim() == 4]:
             optimizers.append(Muon(hidden, recipe.lr0, decay))
-        kernels = [kernel for kernel in kernels if kernel in head]
+        kernels = [kernel for kernel in kernels if kernel in head or kernel.dim() != 4]
     groups: list[dict[str, Any]] = [
         {"params": kernels, "weight_decay": decay},
         {"params": scales, "weight_decay": 0.0},
@@ -95,12 +96,12 @@ def set_schedule(optimizers: list[Any], recipe: Recipe, epoch: float, epochs: in
     remaining = 1 - done if linear else (1 + math.cos(math.pi * done)) / 2
     rate = recipe.lr0 * (recipe.lrf + (1 - recipe.lrf) * remaining)
     warm_up = min(recipe.warmup_epochs, LONGEST_WARM_UP * epochs)
-    warmth = min(epoch / warm_up, 1) if warm_up else 1
-    momentum = recipe.warmup_momentum + warmth * (recipe.momentum - recipe.warmup_momentum)
+    warm_up_fraction = min(epoch / warm_up, 1) if warm_up else 1
+    momentum = recipe.warmup_momentum + warm_up_fraction * (recipe.momentum - recipe.warmup_momentum)
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-        group["lr"] = warmth * rate + (1 - warmth) * group.get("warms_from", 0.0)
+        group["lr"] = warm_up_fraction * rate + (1 - warm_up_fraction) * group.get("warms_from", 0.0)
         group |= {"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum}
-    return warmth * rate
+    return warm_up_fraction * rate
 
 
 def float_state(model: nn.Module) -> list[Tensor]:
@@ -118,4 +119,4 @@ class MovingAverage:
     def update(self) -> None:
         self.updates += 1
         # Early on, look back over a tenth of the run so far, so that the random start is soon forgotten.
-        torch._foreach_lerp_(self._averaged, self._live, max(1 - self.decay, 10 / (9 + self.updates)))
+        foreach("lerp_", self._averaged, self._live, max(1 - self.decay, 10 / (9 + self.updates)))

@@ -11,6 +11,7 @@ from repyolo.utils.datasets.batches import Batch
 from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.drawing import Painter, contact_sheet
 from repyolo.utils.image_files import write_image
+from repyolo.utils.images import with_bands
 from repyolo.utils.nms import Rows, Suppression
 from repyolo.utils.system.console import log
 from repyolo.weights import load_model
@@ -54,7 +55,7 @@ def _draw_samples(store: ImageStore, found: dict[int, Rows], threshold: float, p
         labelled.append(painter.with_objects(pixels, store.objects(index)))
         rows = found[index][found[index][:, 4] >= threshold]
         rows[:, :4] *= np.tile(store.sizes[index] / store.split.sizes[index], 2)
-        predicted.append(pixels.copy())
+        predicted.append(with_bands(pixels, 3).copy())
         painter.draw(predicted[-1], rows)
     write_image(folder / "val_labels.jpg", contact_sheet(labelled))
     write_image(folder / "val_predictions.jpg", contact_sheet(predicted))

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from repyolo.options import TrainOptions
+from repyolo.utils.boxes import IOU_KINDS
 from repyolo.utils.datasets.augmentation import Augmentation
 from repyolo.utils.loss import LossSettings
 from repyolo.utils.system.console import log
-from repyolo.utils.system.errors import UserError, reject_unknown_keys, suggest
+from repyolo.utils.system.errors import UserError, suggest, unused_keys
 from repyolo.utils.system.files import find_shipped
 from repyolo.utils.system.yaml_files import read_yaml
 
@@ -19,6 +20,7 @@ COCO_SIZED = 50_000  # training images
 QAT_RATE = 1e-4
 FEW_IMAGES = 1000  # below this, twice the steps are worth more than a larger batch
 
+_CHOICES = {"optimizer": OPTIMIZERS, "iou_loss": IOU_KINDS}
 _SHARES = ("momentum", "warmup_momentum", "ema_decay", "label_smoothing", "close_mosaic", "translate", "scale")
 _CHANCES = ("hsv_h", "hsv_s", "hsv_v", "flipud", "fliplr", "mosaic", "mixup", "paste_in", "loss_ota", "loss_pooled")
 _BELOW_ONE = ("momentum", "warmup_momentum", "ema_decay", "label_smoothing")
@@ -49,12 +51,15 @@ def read_hyp(name: str) -> dict[str, Any]:
     path = find_shipped(name, "data")
     written = read_yaml(path, as_text=True)
     kinds = {declared.name: declared.type for declared in fields(Recipe)}
-    reject_unknown_keys(written, [*kinds, "iou_t", "copy_paste"], path)
+    if unused := unused_keys(written, [*kinds, "iou_t", "copy_paste"], path):
+        log.warning(f"{path}: unused, since no such key is known: {', '.join(unused)}")
     settings: dict[str, Any] = {}
     for key, text in written.items():
-        if key == "optimizer":
-            if str(text).lower() not in OPTIMIZERS:
-                raise UserError(f"{path}: unknown optimizer '{text}'. {suggest(text, OPTIMIZERS)}")
+        if key in unused:
+            continue
+        if key in _CHOICES:
+            if str(text).lower() not in _CHOICES[key]:
+                raise UserError(f"{path}: unknown {key} '{text}'. {suggest(str(text).lower(), _CHOICES[key])}")
             settings[key] = text.lower()
             continue
         most = 1 if key in _SHARES + _CHANCES else math.inf
@@ -68,7 +73,7 @@ def read_hyp(name: str) -> dict[str, Any]:
             raise UserError(f"{path}: '{key}' must be {'below 1' if value else 'above 0'}, or nothing could be learnt.")
         settings[key] = round(value) if kinds.get(key) is int else value
     if settings.pop("copy_paste", 0):
-        raise UserError(f"{path}: 'copy_paste' needs masks, and only boxes are read. Set it to 0, and see 'paste_in'.")
+        log.warning(f"{path}: 'copy_paste' does nothing with box labels, here or in YOLOv7. 'paste_in' pastes boxes.")
     if settings.pop("iou_t", None) is not None:  # every file of YOLOv7's has it, and rates and gains for its recipe
         log.info(f"{path} is a YOLOv7 file, so that recipe applies. Its 'iou_t' has no effect, here or there.")
         settings.setdefault("optimizer", "sgd")

@@ -9,7 +9,7 @@ from repyolo.utils.system.errors import UserError
 
 # What may differ on another day or machine without making it another run.
 MAY_CHANGE = {"epochs", "time", "patience", "data", "device", "workers", "cache_images", "amp", "compile", "sync_bn"}
-MAY_CHANGE |= {"nosave", "notest", "save_period", "plots", "download", "teacher"}
+MAY_CHANGE |= {"nosave", "notest", "save_period", "plots", "download", "teacher", "blocks"}
 ONLY_LOCATE = {"resume", "project", "name", "exist_ok", "local_rank"}
 
 
@@ -49,5 +49,5 @@ def resumed_options(given: TrainOptions, checkpoint: Checkpoint) -> TrainOptions
             raise UserError(
                 f"{flag_name(name)} cannot change on --resume: the run used {was!r}. Start anew with --weights."
             )
-    changes["device"] = given.device  # it belongs to this machine, not to the run
+    changes |= {"device": given.device, "blocks": given.blocks}  # these belong to this machine, not to the run
     return replace(stored, **{name: changes[name] for name in changes.keys() & MAY_CHANGE})

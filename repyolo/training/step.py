@@ -13,6 +13,7 @@ from repyolo.compression.simulation import simulate_int8
 from repyolo.formats.runtimes.pytorch import to_input
 from repyolo.models import cpu_kernels
 from repyolo.models.detector import Detector
+from repyolo.models.foreign import foreign_blocks
 from repyolo.models.repopt import RepOptConv, rescaled_step
 from repyolo.options import TrainOptions
 from repyolo.training.model_setup import freeze
@@ -22,15 +23,11 @@ from repyolo.training.recipe import Recipe
 from repyolo.utils.datasets.batches import Batch
 from repyolo.utils.loss import DetectionLoss
 from repyolo.utils.system.errors import UserError
+from repyolo.utils.system.foreach import foreach
 from repyolo.utils.system.machine import native_half
 
 
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:  # a fused model has no statistics
-        torch._foreach_copy_(targets, sources)
-
-
-class Stepper:
+class TrainingStep:
     def __init__(self, model: Detector, recipe: Recipe, options: TrainOptions, ranks: Ranks) -> None:
         assert options.batch_size
         self.ranks, device = ranks, ranks.device
@@ -40,7 +37,7 @@ class Stepper:
             if device.type != "cuda":
                 raise UserError("--sync-bn: PyTorch can share BatchNorm statistics only between GPUs.")
             model = cast(Detector, nn.SyncBatchNorm.convert_sync_batchnorm(model))
-        self.model: Detector = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = model.place(device)
         freeze(model, options.freeze)
         self.average = MovingAverage(model, recipe.ema_decay)
         if options.qat:
@@ -48,7 +45,12 @@ class Stepper:
         elif not (self.half or options.compile) and cpu_kernels.available(device, torch.float32):
             cpu_kernels.speed_up_training(model)
 
-        self._parallel = DistributedDataParallel(model, gradient_as_bucket_view=True) if ranks.count > 1 else None
+        self._is_foreign, self._seed = any(foreign_blocks(model)), options.seed
+        self._parallel = None
+        if ranks.count > 1:
+            self._parallel = DistributedDataParallel(
+                model, gradient_as_bucket_view=True, find_unused_parameters=self._is_foreign
+            )
         self._network: Any = model if self._parallel is None else self._parallel
         if options.compile:
             self._network = torch.compile(self._network)
@@ -64,7 +66,9 @@ class Stepper:
 
     def __call__(self, batches: Iterable[Batch], count: int) -> Tensor | None:
         """Learn from `count` batches. Returns their mean losses, or None if the step had to be skipped."""
-        _copy(self._statistics_before, self._statistics)
+        foreach("copy_", self._statistics_before, self._statistics)
+        if self._is_foreign:  # it may have dropout, which a resumed run must repeat
+            torch.default_generator.manual_seed(hash((self._seed, self.average.updates, self.ranks.rank)) % 2**63)
         losses = torch.zeros(3, device=self.ranks.device)
         for position, batch in enumerate(batches, 1):
             defers = (
@@ -76,7 +80,7 @@ class Stepper:
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
-        health = torch.stack(torch._foreach_norm(gradients + self._statistics)).sum()
+        health = torch.stack(foreach("norm", gradients + self._statistics)).sum()
         *means, health_of_all = self.ranks.mean(torch.cat([losses, (health + losses.sum())[None]])).cpu()
         if healthy := bool(health_of_all.isfinite()):
             with rescaled_step(self._rescaled):
@@ -84,7 +88,7 @@ class Stepper:
                     self.scaler.step(optimizer)
             self.average.update()
         else:
-            _copy(self._statistics, self._statistics_before)
+            foreach("copy_", self._statistics, self._statistics_before)
         self.scaler.update()
         for parameter in self._trained:
             parameter.grad = None

@@ -22,7 +22,7 @@ from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.models.detector import Detector
 from repyolo.training.optimizers import float_state, set_schedule
 from repyolo.training.record import Progress, Row, RunFolder
-from repyolo.training.step import Stepper
+from repyolo.training.step import TrainingStep
 from repyolo.utils.datasets.batches import Batch, BatchLoader, Plan, Planner
 from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.loss import LOSS_NAMES
@@ -46,7 +46,7 @@ class Interrupted(JobFailed):
 class Trainer:
     def __init__(
         self,
-        stepper: Stepper,
+        step: TrainingStep,
         planner: Planner,
         loader: BatchLoader,
         validation: ImageStore,
@@ -54,10 +54,10 @@ class Trainer:
         done: Progress,
         started: float,
     ) -> None:
-        self.stepper, self.planner, self.loader = stepper, planner, loader
+        self.step, self.planner, self.loader = step, planner, loader
         self.folder, self.done = folder, done
-        self.options, self.recipe, self.ranks = folder.options, folder.recipe, stepper.ranks
-        self.judge = Judge(validation, len(stepper.model.names))
+        self.options, self.recipe, self.ranks = folder.options, folder.recipe, step.ranks
+        self.judge = Judge(validation, len(step.model.names))
         self.best_result: tuple[Scores, dict[int, Rows]] | None = None
         self._started = started - done.seconds
         self._stop_asked = False
@@ -90,14 +90,14 @@ class Trainer:
         done, plans, started = self.done, self.plans(), time.perf_counter()
         self._waited, remaining, rate = 0.0, len(plans) - done.batches_done, 0.0
         batches = self._timed(self.loader(plans[done.batches_done :]))
-        steps = range(done.batches_done, len(plans), self.stepper.accumulate)
+        steps = range(done.batches_done, len(plans), self.step.accumulate)
         for start in (bar := progress(steps, f"Epoch {done.epoch + 1}/{done.epochs}")):
             if any(self.ranks.gather(self._stop_asked)):
                 self._stop()
-            chosen = plans[start : start + self.stepper.accumulate]
+            chosen = plans[start : start + self.step.accumulate]
             moment = done.epoch + (start + len(chosen)) / len(plans)
-            rate = set_schedule(self.stepper.optimizers, self.recipe, moment, done.epochs, self.options.linear_lr)
-            losses = self.stepper(itertools.islice(batches, len(chosen)), len(chosen))
+            rate = set_schedule(self.step.optimizers, self.recipe, moment, done.epochs, self.options.linear_lr)
+            losses = self.step(itertools.islice(batches, len(chosen)), len(chosen))
             done.batches_done += len(chosen)
             if losses is None:
                 self._note_skipped(chosen)
@@ -129,7 +129,7 @@ class Trainer:
 
     def _note_skipped(self, plans: list[Plan]) -> None:
         self._skips_in_a_row += 1
-        if not self.stepper.scaler.is_enabled():
+        if not self.step.scaler.is_enabled():
             log.warning(f"skipped a step of epoch {self.done.epoch + 1}: its loss or gradient was not finite")
         if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
             images = first_few(self.planner.store.split.files[index] for plan in plans for index in plan.images)
@@ -142,13 +142,13 @@ class Trainer:
     def _image_weights(self) -> NDArray[np.float64]:
         split = self.planner.store.split
         classes = split.boxes["cls"]
-        counts = np.bincount(classes, minlength=len(self.stepper.model.names)).clip(1)
+        counts = np.bincount(classes, minlength=len(self.step.model.names)).clip(1)
         need = (1 - np.array(self.done.class_ap or 0)) ** 2 / counts
         return np.bincount(split.image_of_box, need[classes], len(split)).astype(np.float64) + 1e-12
 
     def validate(self) -> tuple[Scores, dict[int, Rows]]:
         """Score the average. Each rank runs its share of the batches."""
-        average = self.stepper.average.model
+        average = self.step.average.model
         self.ranks.copy_from_leader([tensor for tensor in float_state(average) if tensor.dim() == 1])
         share = self.detect(copy.deepcopy(average), (self.ranks.rank, self.ranks.count))
         found = {index: rows for part in self.ranks.gather(share) for index, rows in part.items()}
@@ -179,7 +179,7 @@ class Trainer:
         if self.done.best is None or scores.ap >= self.done.best["ap"]:
             self.best_result = scores, found
             if self.ranks.leads:
-                save_checkpoint(self.stepper.average.model, self.folder.best)
+                save_checkpoint(self.step.average.model, self.folder.best)
         return {"ap": scores.ap, "ap50": scores.figures["ap50"] or 0.0}
 
     def _revise_plan(self, seconds_per_epoch: float) -> None:
@@ -199,20 +199,25 @@ class Trainer:
         log.info(f"{f'{self.done.epoch}/{self.done.epochs}':>9} {losses} {scores} {speed}")
         if self.ranks.leads:
             if self.options.save_period > 0 and row["epoch"] % self.options.save_period == 0:
-                save_checkpoint(self.stepper.average.model, self.folder.last.with_stem(f"epoch_{row['epoch']:03}"))
+                save_checkpoint(self.step.average.model, self.folder.last.with_stem(f"epoch_{row['epoch']:03}"))
             self.save(with_state=not self.options.nosave or self.done.epoch >= self.done.epochs)
             self.folder.write_tensorboard(row)
 
     def save(self, with_state: bool = True) -> None:
         self.done.seconds = self.seconds
-        self.folder.write_progress(self.done, self.stepper.average.model, self.stepper.state() if with_state else None)
+        self.folder.write_progress(self.done, self.step.average.model, self.step.state() if with_state else None)
 
     def _stop(self) -> None:
         if self.ranks.leads:
             self.save()
         self.ranks.gather(None)  # torchrun ends every rank once one has exited
         program = f"python {shlex.quote(sys.argv[0])}" if Path(sys.argv[0]).name == "train.py" else "repyolo train"
-        raise Interrupted(f"Stopped and saved. To continue:\n  {program} --resume {shlex.quote(str(self.folder.last))}")
+        flags = [
+            "--resume",
+            str(self.folder.last),
+            *(["--blocks", *self.options.blocks] if self.options.blocks else []),
+        ]
+        raise Interrupted(f"Stopped and saved. To continue:\n  {program} {shlex.join(flags)}")
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:

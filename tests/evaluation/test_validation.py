@@ -9,6 +9,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import repyolo
+from repyolo import load_model
 from repyolo.evaluation import job as validation
 from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.utils.metrics import FIGURES
@@ -128,6 +129,11 @@ def test_a_folder_without_splits_is_scored_whole_unless_it_trained_the_model(bes
     tuned = repyolo.train(data="mine", weights=best, epochs=1, plots=False)
     (exported,) = repyolo.export(weights=tuned / "weights" / "best.pt", format="torchscript", img_size=[128, 160])
 
+    unrecorded = load_model(tuned / "weights" / "best.pt")
+    unrecorded.held_out = ""  # as in the first release's checkpoints
+    save_checkpoint(unrecorded, tuned / "weights" / "old.pt")
+    assert repyolo.validate(weights=tuned / "weights" / "old.pt", data="mine", plots=False)["images"] == 4
+
     Path("mine").rename("moved")
     forms.yolo_unsplit(forms.read_truth(shapes)["val"], Path("moved"))
     for weights in (tuned / "weights" / "best.pt", exported, [best, exported]):
@@ -156,8 +162,9 @@ def test_the_most_classes_fit_in_memory(quick):
         Path(), quick["data"].parent / "images/train", quick["data"].parent / "images/val", "", "nc: 50000"
     )
     code = f"""
-import repyolo, resource
+import repyolo
+from repyolo import load_model
 run = repyolo.train(data={str(data)!r}, cfg={str(quick["cfg"])!r}, img_size=64, epochs=1, batch_size=4, device="cpu")
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 """
     assert int(subprocess.check_output([sys.executable, "-c", code])) < 3 * 2**20

@@ -37,7 +37,7 @@ def encode(path, images, kind, milliseconds=None):
         stream = container.add_stream(
             "flv" if kind == "flv" else "mpeg4", 25, options={"g": "300", "sc_threshold": "1000000000"}
         )
-        stream.width, stream.height = 320, 240
+        stream.codec_context.width, stream.codec_context.height = 320, 240
         if milliseconds:
             stream.codec_context.time_base = Fraction(1, 1000)
         for number, image in enumerate(images):

@@ -160,6 +160,7 @@ def boxes_in_tiles(size, tile, each, seed):
 def test_merging_tiles_equals_comparing_every_pair(seed, each, agnostic):
     size, tile, everything = (200, 130), (64, 64), Suppression(iou_thres=0.3, max_det=10**6, agnostic=agnostic)
     whole, parts = boxes_in_tiles(size, tile, each, seed)
+    whole = everything.suppress(whole)
     is_cut = [
         ((np.abs(rows[:, :4] - edges) < tiling.EDGE_PIXELS) & np.not_equal(edges, (0, 0, *size))).any(1)
         for rows, edges in zip(parts, tiling.tiles(size, tile), strict=True)

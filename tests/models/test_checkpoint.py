@@ -1,15 +1,22 @@
+import argparse
 import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import repyolo
 from repyolo import UserError, load_model, weights
 from repyolo.formats.runtimes.pytorch import to_input
+from repyolo.models.checkpoints import native
 from repyolo.models.checkpoints.native import save_checkpoint, serialize
 from repyolo.models.fusion import STAGES
 from repyolo.utils.image_files import read_image
-from tests.helpers import SHARED, narrow_model, needs_shared
+from tests.helpers import SHARED, history, narrow_model, needs_shared
+from tests.models import pickled_forms
+from tests.models.pickled_forms import as_yolov5_has_it, fused_as_yolov7_does
 
 UPSTREAM = ["tiny-bccd", "mid-run", "training", "deploy", "e6-deploy", "w6-training", "e6e-training", "tiny-one-class"]
 
@@ -68,7 +75,7 @@ def test_version_1_keeps_loading(tmp_path):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", [f"yolov7-{name}" for name in UPSTREAM] + ["yolov7x-training"])
+@pytest.mark.parametrize("name", [f"yolov7-{name}" for name in UPSTREAM] + ["yolov7x-training", "yolov5n"])
 @torch.no_grad()
 def test_yolov7_checkpoints_give_yolov7s_output(name, said):
     model = load_model(SHARED / "upstream" / f"{name}.pt")
@@ -119,3 +126,76 @@ def test_official_name_downloads_once_and_never_half(server, monkeypatch, tmp_pa
     with pytest.raises(UserError):
         load_model("yolov7.pt")
     assert [path.name for path in tmp_path.rglob("*.pt")] == ["yolov7-tiny.pt"]
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["best", "best.fused", "last", "pruned", "rewritten.fused"])
+@torch.no_grad()
+def test_released_checkpoints_open_whole(name):
+    x = to_input(torch.tensor(read_image(SHARED / "upstream" / "input.png"))[None], torch.device("cpu"))
+    expected = np.load(SHARED / "released" / "v1" / "expected.npz")[f"{name}.pt"]
+    model = load_model(SHARED / "released" / "v1" / f"{name}.pt")
+    assert np.abs(model(x).numpy() - expected).max() < 0.05
+    assert np.abs(model.fuse()(x).numpy() - expected).max() < 0.05
+
+
+@needs_shared
+def test_released_files_score_and_resume():
+    released, data = SHARED / "released" / "v1", SHARED / "datasets" / "bccd"
+    for name, ap in (("best.fused.pt", 0.3443), ("best.onnx", 0.3416)):
+        assert repyolo.validate(weights=released / name, data=data)["models"][0]["ap"] == pytest.approx(ap, abs=2e-4)
+    *_, before, after = history(repyolo.train(resume=released / "last.pt", data=data, epochs=13, plots=False))
+    assert (after["epoch"], float(after["ap"])) == ("13", pytest.approx(float(before["ap"]), abs=0.03))
+
+
+@needs_shared
+def test_yolov5_has_its_stated_ap_and_can_be_pruned_and_exported(quick):
+    (fused,) = repyolo.export(weights=shutil.copy(SHARED / "upstream" / "yolov5n.pt", "."), format="pt")
+    row = repyolo.validate(weights=fused, data=SHARED / "datasets" / "coco-mini")["models"][0]
+    assert (row["ap"], row["ap50"]) == pytest.approx((0.306, 0.477), abs=0.005)
+    once = quick | {"cfg": "", "epochs": 1}
+    tuned = repyolo.train(**once, weights="yolov5n.pt") / "weights" / "best.pt"
+    pruned = repyolo.train(**once, weights=tuned, prune=0.3) / "weights" / "best.pt"
+    assert load_model(pruned).parameter_count() < 0.7 * load_model(tuned).parameter_count()
+    assert len(repyolo.export(weights=pruned, opset=17)) == 2
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: {"model": model, "epoch": -1},
+        lambda model: model,
+        lambda model: {"model": torch.nn.DataParallel(model), "opt": argparse.Namespace(project=Path("runs"))},
+        lambda model: {"model": vars(model).update(names=np.array(model.names)) or model},
+        lambda model: {"model": vars(model).update(names=np.array(model.names, object)) or model},
+        lambda model: {"model": vars(model).update(names=list(np.array(model.names))) or model},
+        lambda model: {"model": fused_as_yolov7_does(model)},
+        lambda model: {"model": as_yolov5_has_it(model), "opt": {"imgsz": 640}},
+    ],
+    ids=["plain", "bare", "parallel", "array", "objects", "scalars", "fused", "yolov5"],
+)
+@torch.no_grad()
+def test_pickled_models_as_people_save_them(wrap):
+    model, x = pickled_forms.small_model(), torch.rand(1, 3, 64, 64)
+    with pickled_forms.yolo_classes():
+        torch.save(wrap(pickled_forms.as_yolov7_has_it(model)), "theirs.pt")
+    loaded = load_model("theirs.pt")
+    assert loaded.names == model.names
+    torch.testing.assert_close(loaded(x), model(x), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(loaded.fuse()(x), model(x), atol=1e-3, rtol=1e-4)
+
+
+def test_files_that_are_something_else_are_not_called_damaged():
+    torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), "traced_model.pt")
+    torch.save({"model": torch.nn.ReLU()}, "old.pt", _use_new_zipfile_serialization=False)
+    for name, words in (("traced_model.pt", "TorchScript program"), ("old.pt", "old format, which is not a zip")):
+        with pytest.raises(UserError, match=words):
+            load_model(name)
+
+
+def test_a_run_that_could_not_keep_its_checkpoints_does_not_start(quick, monkeypatch):
+    monkeypatch.setattr("repyolo.training.trainer.Trainer.run", lambda _: pytest.fail("it trained"))
+    describe = native.describe
+    monkeypatch.setattr(native, "describe", lambda model: describe(model) | {"weights": {}})
+    with pytest.raises(UserError, match="could not be written and read back"):
+        repyolo.train(**quick)

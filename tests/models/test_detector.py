@@ -112,7 +112,7 @@ def test_flat_yolov7_cfg(tmp_path):
     ("old", "new", "message"),
     [
         ("width_multiple", "width_multipel", "unknown key 'width_multipel'. Did you mean 'width_multiple'"),
-        ("MP", "GhostConv", "layer 2: unknown module 'GhostConv'"),
+        ("MP", "GhostConv", "layer 2: unknown module 'GhostConv'.*@repyolo.block"),
         ("nn.LeakyReLU(0.1)", "\"__import__('os').getcwd()\"", "layer 0.*unknown activation"),
         ("[3, 4]", "[3, 9]", "layer 5: reads from 9"),
         ("[3, 4]", "[4]", "layer 5.*'anchors' needs 1 rows"),
@@ -139,3 +139,34 @@ def test_likely_rows_are_the_decoded_rows_above_the_threshold(names, threshold):
     rows = torch.cat(list(model.head.likely_rows([one[0] for one in model.features(x)], threshold)))
     torch.testing.assert_close(rows[rows[:, 4] > threshold], decoded[decoded[:, 4] > threshold], rtol=0, atol=1e-9)
     assert len(names) > 1 or (decoded[:, 5] == 1).all()
+
+
+def test_a_key_that_is_no_slip_is_named_as_unused(tmp_path, said):
+    build(FLAT + "my_setting: 5", tmp_path)
+    assert "unused, since no such key is known: my_setting" in said()
+
+
+# Parameters as YOLOv7 counts them, for 64 channels in and two repeats.
+BASELINE_BLOCKS = {
+    "BottleneckCSPA, [128]": 107520,
+    "BottleneckCSPB, [128]": 386816,
+    "BottleneckCSPC, [128]": 111744,
+    "ResCSPB, [128]": 165632,
+    "ResCSPC, [128]": 56448,
+    "ResXCSPB, [128]": 134400,
+    "ResXCSPC, [128]": 48768,
+    "Bottleneck, [64]": 41344,
+    "SPP, [64]": 20864,
+    "Stem, [64]": 66176,
+    "Focus, [64]": 33024,
+}
+
+
+@pytest.mark.parametrize("row", BASELINE_BLOCKS)
+@torch.no_grad()
+def test_baseline_blocks_have_their_sizes_and_fuse(tmp_path, row):
+    layers = f"[[-1, 1, Conv, [64, 3, 2]], [-1, 2, {row}]]"
+    model = randomise(build(f"anchors: 1\nbackbone: {layers}\nhead: [[[-1], 1, Detect, [nc, anchors]]]", tmp_path))
+    assert sum(parameter.numel() for parameter in model.model[1].parameters()) == BASELINE_BLOCKS[row]
+    x = torch.rand(1, 3, 64, 64)
+    torch.testing.assert_close(model(x), model.fuse()(x), atol=1e-3, rtol=1e-4)

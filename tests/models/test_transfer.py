@@ -79,7 +79,7 @@ def test_detector_feeds_its_imagenet_backbone_normalised_images(source, monkeypa
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key: files[key])
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "0")
 
-    model, _ = starting_model(TrainOptions(weights=source), Dataset("", ["a"], [0], {}, []), 0)
+    model = starting_model(TrainOptions(weights=source), Dataset("", ["a"], [0], {}, []), 0).model
     assert (os.environ["HF_HUB_DISABLE_TELEMETRY"] == "1") == source.startswith("timm/")
     seen, x = [], torch.rand(1, 3, 64, 64)
     model.model[0].register_forward_hook(lambda *call: seen.append(call[-1][-1]))

@@ -33,7 +33,7 @@ from repyolo.training.trainer import Trainer
 
 def keeping(self, real=Trainer.run):
     real(self)
-    torch.save([p.detach() for p in self.stepper.model.parameters()], f"rank{{os.environ['RANK']}}.pt")
+    torch.save([p.detach() for p in self.step.model.parameters()], f"rank{{os.environ['RANK']}}.pt")
 
 Trainer.run = keeping
 run("train")

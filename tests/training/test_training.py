@@ -1,18 +1,21 @@
 import os
 import shutil
 
+import numpy as np
 import pytest
+import tifffile
 import torch
 import yaml
 from PIL import Image
 
 import repyolo
-from repyolo import UserError, load_model
+from repyolo import Predictor, UserError, load_model
 from repyolo.models.common import BatchNorm
 from repyolo.options import TrainOptions
-from repyolo.training import step as stepper
+from repyolo.training import step
 from repyolo.training.optimizers import MovingAverage, Muon, make_optimizers, set_schedule
 from repyolo.training.recipe import Recipe, choose_recipe, read_hyp
+from repyolo.utils.image_files import read_image
 from repyolo.utils.loss import DetectionLoss
 from repyolo.utils.system import files
 from tests.helpers import SHARED, assert_same_weights, history, narrow_cfg, narrow_model, needs_shared
@@ -145,9 +148,9 @@ def test_fine_tuning_yolov7s_checkpoint_starts_from_its_ap(said, monkeypatch):
 
 def poison(monkeypatch, when):
     """Make the images of some steps NaN, which reaches the BatchNorm statistics as well as the loss."""
-    calls, real = [], stepper.to_input
+    calls, real = [], step.to_input
     monkeypatch.setattr(
-        stepper, "to_input", lambda *given: calls.append(1) or real(*given) * (torch.nan if when(len(calls)) else 1)
+        step, "to_input", lambda *given: calls.append(1) or real(*given) * (torch.nan if when(len(calls)) else 1)
     )
 
 
@@ -191,7 +194,7 @@ def test_out_of_memory_gives_advice(quick, monkeypatch):
 
 
 def test_mixed_precision_trains(quick, monkeypatch):
-    monkeypatch.setattr(stepper, "native_half", lambda _: torch.bfloat16)
+    monkeypatch.setattr(step, "native_half", lambda _: torch.bfloat16)
     half, full = (
         float(history(repyolo.train(**quick | {"epochs": 1}, amp=amp))[0]["box_loss"]) for amp in (True, False)
     )
@@ -245,7 +248,7 @@ def test_recipe_rules_and_hyp_files(tmp_path):
     assert (recipe(200, "mosaic: 0.25").mosaic, recipe(200, "lr0: 0.003", adam=True).optimizer) == (0.25, "adamw")
     for text, message in (
         ("mosiac: 1", "Did you mean 'mosaic'"),
-        ("copy_paste: 0.1", "needs masks"),
+        ("iou_loss: wiou", "unknown iou_loss"),
         ("lr0: 0,01", "must be a number"),
     ):
         with pytest.raises(UserError, match=message):
@@ -287,3 +290,48 @@ def test_hyper_parameters_that_cannot_learn_are_refused(tmp_path, text):
     (tmp_path / "h.yaml").write_text(text)
     with pytest.raises(UserError, match=text.partition(":")[0]):
         read_hyp(str(tmp_path / "h.yaml"))
+
+
+def test_hyp_keys_that_do_nothing_are_named(tmp_path, said):
+    (tmp_path / "h.yaml").write_text("lr0: 0.02\nfl_alpha: 0.25\ncopy_paste: 0.1\niou_loss: SIoU")
+    assert read_hyp(str(tmp_path / "h.yaml")) == {"lr0": 0.02, "iou_loss": "siou"}
+    assert "unused, since no such key is known: fl_alpha" in said()
+    assert "'copy_paste' does nothing" in said()
+
+
+def test_weights_that_fill_little_get_the_rate_for_starting_from_nothing(quick, best, monkeypatch):
+    monkeypatch.setattr("repyolo.training.trainer.Trainer.run", lambda _: None)
+    starts = [{}, {"weights": best}, {"weights": best, "cfg": ""}]
+    scratch, little, whole = (read_hyp(str(repyolo.train(**quick | one) / "hyp.yaml"))["lr0"] for one in starts)
+    assert scratch == little != whole
+
+
+def test_training_runs_without_torchs_private_functions(quick, monkeypatch):
+    usual = history(repyolo.train(**quick))
+    monkeypatch.setattr("repyolo.utils.system.foreach.torch", object())
+    monkeypatch.setattr("repyolo.models.cpu_kernels.PackedConv.forward", lambda *_: torch.ops.mkldnn._gone())
+    plain = history(repyolo.train(**quick))
+    assert float(plain[-1]["box_loss"]) == pytest.approx(float(usual[-1]["box_loss"]), rel=0.02)
+
+
+@pytest.mark.parametrize("bands", [1, 4])
+def test_grey_and_four_band_images_train_export_and_detect(bands, best, shapes, tmp_path):
+    data = shutil.copytree(shapes.parent, tmp_path / "set") / "data.yaml"
+    for path in data.parent.glob("images/*/*.jpg"):
+        pixels = read_image(path)
+        values = pixels.max(2) if bands == 1 else np.dstack([pixels, pixels.max(2)])
+        tifffile.imwrite(
+            path.with_suffix(".tif"),
+            values.astype(np.uint16) * 16,
+            photometric="minisblack",
+            planarconfig="contig" if bands > 1 else None,
+        )
+        path.unlink()
+    data.write_text(data.read_text() + f"channels: {bands}")
+    tuned = repyolo.train(data=data, weights=best, epochs=1, device="cpu") / "weights" / "best.pt"
+    assert next(load_model(tuned).parameters()).shape[1] == bands
+    (exported,) = repyolo.export(weights=tuned, format="onnx", opset=17, uint8=True)
+    assert repyolo.validate(weights=exported, data=data)["models"][0]["ap50"] > 0.5
+    image = data.parent / "images" / "val" / "val0000.tif"
+    assert (repyolo.detect(weights=exported, source=image) / image.name).exists()
+    assert len(Predictor(exported)(tifffile.imread(image))) == len(Predictor(exported)(image)) > 0

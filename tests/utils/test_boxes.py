@@ -3,9 +3,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torchvision.ops import batched_nms, complete_box_iou_loss
+from torchvision.ops import batched_nms, complete_box_iou_loss, distance_box_iou_loss, generalized_box_iou_loss
 
-from repyolo.utils.boxes import complete_iou, to_corners
+from repyolo.utils.boxes import IOU_KINDS, complete_iou, to_corners
 from repyolo.utils.nms import Suppression
 
 
@@ -34,3 +34,17 @@ def test_complete_iou_and_its_gradient_equal_torchvisions():
     first.requires_grad_()
     ours, theirs = 1 - complete_iou(first, second), complete_box_iou_loss(first, second)
     torch.testing.assert_close(*((loss, *torch.autograd.grad(loss.sum(), first)) for loss in (ours, theirs)))
+
+
+@pytest.mark.parametrize(("name", "reference"), [("giou", generalized_box_iou_loss), ("diou", distance_box_iou_loss)])
+def test_other_ious_equal_torchvisions(name, reference):
+    first, second = to_corners(1 + 40 * torch.rand(2, 200, 4, generator=torch.manual_seed(0)).double())
+    torch.testing.assert_close(1 - IOU_KINDS[name](first, second), reference(first, second))
+
+
+def test_eiou_and_siou_by_hand():
+    first, second = torch.tensor([0, 0, 4, 2.0]), torch.tensor([2, 0, 4, 4.0])  # IoU 1/3; centres 1, 1 apart in 4 x 4
+    assert float(IOU_KINDS["eiou"](first, second)) == pytest.approx(1 / 3 - 2 / 32 - 1 / 4 - 1 / 4)
+    assert float(IOU_KINDS["siou"](first, second)) == pytest.approx(
+        1 / 3 - (1 - np.exp(-1 / 16)) - (1 - np.exp(-0.5)) ** 4
+    )

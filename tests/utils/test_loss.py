@@ -5,7 +5,7 @@ import torch
 from torch.profiler import profile
 
 from repyolo.utils.assignment import Grid, candidates, select
-from repyolo.utils.boxes import paired_iou
+from repyolo.utils.boxes import IOU_KINDS, paired_iou
 from repyolo.utils.loss import DetectionLoss, LossSettings
 
 ANCHORS = torch.tensor([[[10.0, 13], [24, 20]], [[30, 61], [62, 45]], [[116, 90], [156, 198]]])
@@ -104,3 +104,12 @@ def test_memory_is_bounded_and_nothing_waits_with_2000_objects_in_an_image():
         DetectionLoss(LossSettings(), ANCHORS, STRIDES, 80, 128)(logits, targets).sum().backward()
     assert max(event.self_cpu_memory_usage for event in recorded.events()) < 40e6
     assert "aten::nonzero" not in {event.name for event in recorded.events()}
+
+
+def test_each_iou_loss_is_its_own_and_has_finite_gradients():
+    logits, targets = example(20)
+    losses = [
+        DetectionLoss(LossSettings(iou_loss=name), ANCHORS, STRIDES, 3, 128)(logits, targets)[0] for name in IOU_KINDS
+    ]
+    assert len({float(loss.detach()) for loss in losses}) == len(IOU_KINDS)
+    assert torch.autograd.grad(sum(losses), logits[0])[0].isfinite().all()

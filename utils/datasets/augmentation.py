@@ -99,7 +99,7 @@ class Augmenter:
 
     def _render(self, tiles: list[tuple[Pixels, Objects, Matrix]]) -> Sample:
         view = self._view()
-        canvas = np.full((*self.canvas[::-1], 3), PADDING_GREY, np.uint8)
+        canvas = np.full((*self.canvas[::-1], tiles[0][0].shape[2]), PADDING_GREY, np.uint8)
         for pixels, _, placement in tiles:
             _draw(pixels, view @ placement, canvas)
         objects = np.concatenate([_moved(objects, view @ placement) for _, objects, placement in tiles])
@@ -132,7 +132,10 @@ class Augmenter:
         hue, saturation, value = self.random.uniform(-1, 1, 3) * (settings.hsv_h, settings.hsv_s, settings.hsv_v)
         levels = np.arange(256.0)
         curves = np.stack([np.round(levels + 180 * hue) % 180, levels * (1 + saturation), levels * (1 + value)], 1)
-        hsv = cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), curves.clip(0, 255).astype(np.uint8)[None])
+        table = curves.clip(0, 255).astype(np.uint8)[None]
+        if pixels.shape[2] != 3:  # such bands have no hue
+            return np.atleast_3d(cv2.LUT(pixels, table[..., 2].copy()))
+        hsv = cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), table)
         return np.asarray(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB))
 
 

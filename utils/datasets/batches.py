@@ -87,7 +87,7 @@ class Renderer(Dataset[Batch]):
         self.store.split = replace(self.store.split, files=Texts(files), boxes=boxes.view(BOX))
 
     def __getitem__(self, plan: Plan) -> Batch:
-        pixels, targets = np.empty((len(plan.images), *plan.canvas[::-1], 3), np.uint8), []
+        pixels, targets = np.empty((len(plan.images), *plan.canvas[::-1], self.store.bands), np.uint8), []
         for position, (index, seed) in enumerate(zip(plan.images, plan.seeds, strict=True)):
             random, count = np.random.default_rng(seed), len(self.store.split)
             augment = Augmenter(self.augmentation, self._load, count, random, plan.canvas, plan.zoom, plan.mosaic)
@@ -98,7 +98,7 @@ class Renderer(Dataset[Batch]):
     def _load(self, index: int) -> Sample:
         pixels = self.store[index]
         if pixels is None:
-            return np.full((8, 8, 3), PADDING_GREY, np.uint8), np.empty((0, 5))
+            return np.full((8, 8, self.store.bands), PADDING_GREY, np.uint8), np.empty((0, 5))
         return pixels, self.store.objects(index)
 
 

@@ -81,9 +81,15 @@ def native_half(device: "torch.device") -> "torch.dtype | None":
         major, _ = torch.cuda.get_device_capability(device)
         is_gtx_16 = "GTX 16" in torch.cuda.get_device_name(device)  # reports 7.5 but has no tensor cores
         return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 and not is_gtx_16 else None
-    if device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported():
-        return torch.bfloat16
-    return None
+    return torch.bfloat16 if device.type == "cpu" and torch.backends.mkldnn.is_available() and _has_bf16() else None
+
+
+def _has_bf16() -> bool:
+    import torch
+
+    if public := getattr(torch.cpu, "get_capabilities", None):
+        return bool(public().get("avx512_bf16"))
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def synchronize(device: "torch.device") -> None:

@@ -13,7 +13,7 @@ from repyolo.formats.metadata import Metadata
 from repyolo.formats.runtimes.base import Array, ExportRuntime, Runtime
 from repyolo.models import cpu_kernels
 from repyolo.models.detector import Detector
-from repyolo.models.rewrites import fold_input
+from repyolo.models.rewrites import fold_input, image_readers
 from repyolo.utils.images import Canvases
 from repyolo.utils.nms import Decoded, Rows, Suppression
 from repyolo.utils.system.machine import native_half, synchronize
@@ -50,10 +50,10 @@ class TorchRuntime(OnTorchDevice):
         self.metadata, self.device, self.precision = Metadata.of(model), str(device), precision
         self._dtype = getattr(torch, precision)
         self._takes_bytes = precision != "float16" and fold_input(model)  # weights / 255 would underflow float16
-        self.model: Detector = model.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = model.eval().place(device)
         body = self.model.model[:-1]
         if cpu_kernels.available(device, self._dtype):
-            cpu_kernels.speed_up_inference(body, self._dtype, image_mean=128 if self._takes_bytes else 0)
+            cpu_kernels.speed_up_inference(body, self._dtype, image_readers(model), 128 if self._takes_bytes else 0)
         body.to(self._dtype)
         self._graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self._shapes_seen: Counter[torch.Size] = Counter()

@@ -3,8 +3,7 @@
 import warnings
 from pathlib import Path
 
-from torch.jit import _serialization  # torch 2.16 has taken its functions out of `torch.jit`
-
+from repyolo.formats.jit import jit_function
 from repyolo.formats.metadata import FILE_INSIDE, Metadata
 from repyolo.formats.runtimes.base import refuse_gpu
 from repyolo.formats.runtimes.pytorch import ModuleRuntime
@@ -16,7 +15,7 @@ class TorchScriptRuntime(ModuleRuntime):
         files = {FILE_INSIDE: ""}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*torch.jit.load")
-            self.module = _serialization.load(path, "cpu", files)
+            self.module = jit_function("load")(path, "cpu", files)
         self.metadata = Metadata.from_json(files[FILE_INSIDE], path)
 
 

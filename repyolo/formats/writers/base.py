@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from repyolo.formats.agreement import probe_images
@@ -19,6 +20,7 @@ from repyolo.models.heads import decode
 from repyolo.models.rewrites import fold_input, ungroup
 from repyolo.options import ExportOptions
 from repyolo.utils.images import Canvases
+from repyolo.utils.system.errors import UserError
 
 CERTAIN = 20.0  # as a logit
 
@@ -55,6 +57,8 @@ class Export:
 
     def __init__(self, model: Detector, options: ExportOptions, size: tuple[int, int]) -> None:
         nms = options.end2end and ("nms" if options.max_wh is None else "nms-rows")
+        if options.bgr and model.bands != 3:
+            raise UserError(f"--bgr reorders three colours, and this model takes {model.bands} bands. Leave it out.")
         self.options = options
         self.calibration: list[Canvases] = []  # batches, for INT8
         self.converted: dict[str, Any] = {}  # slow conversions, for other formats and attempts to reuse
@@ -82,6 +86,11 @@ class Export:
         export.metadata = replace(self.metadata, precision="int8", float_layers=sorted(float_layers))
         export.calibration = list(np.resize(canvases, (-(len(canvases) // -size), size, *canvases.shape[1:])))
         return export
+
+    def is_of_head(self, kernel: NDArray[Any]) -> bool:
+        """Whether a converted graph's kernel, out x in x height x width, is that of a convolution that gives logits."""
+        own = [conv.get_parameter("weight").detach().numpy() for conv in self.network.model.head.m]
+        return any(one.shape == kernel.shape and np.allclose(one, kernel) for one in own)
 
     @property
     def output_names(self) -> list[str]:

@@ -43,6 +43,7 @@ def build(export: Export, precision: str) -> onnx.ModelProto:
     _name_free_axes(model, export)
     if options.simplify:
         model = need("onnxslim", "simplify").slim(model)
+        del model.graph.value_info[:]  # it lists the output there too, which adding NMS would then rename
     if precision == "float16":
         model = with_half_convolutions(model)
     if precision == "int8":

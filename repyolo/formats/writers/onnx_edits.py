@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from repyolo.compression.rounding import balanced
 from repyolo.formats.metadata import Metadata
+from repyolo.formats.writers.base import Export
 from repyolo.options import ExportOptions
 
 # Marks what survives NMS, and takes the best `limit` of each image. Slots that stay empty are zero.
@@ -132,11 +133,18 @@ def with_half_convolutions(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def head_convolutions(graph: onnx.GraphProto, export: Export) -> set[str]:
+    """The names of their outputs."""
+    kernels = {tensor.name: tensor for tensor in graph.initializer}
+    convs = [node for node in graph.node if node.op_type == "Conv" and node.input[1] in kernels]
+    return {node.output[0] for node in convs if export.is_of_head(numpy_helper.to_array(kernels[node.input[1]]))}
+
+
 def balance_kernels(graph: onnx.GraphProto, convs: Iterable[onnx.NodeProto]) -> None:
     """For the convolutions that are about to be quantised."""
     names = {conv.input[1] for conv in convs}
     for tensor in graph.initializer:
-        if tensor.name in names:
+        if tensor.name in names and len(tensor.dims) == 4:
             kernel = balanced(torch.tensor(numpy_helper.to_array(tensor)))
             tensor.CopyFrom(numpy_helper.from_array(kernel.numpy(), tensor.name))
 

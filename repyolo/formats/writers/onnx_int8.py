@@ -9,7 +9,7 @@ from onnxruntime import quantization
 
 from repyolo.formats.runtimes.base import Array, as_input
 from repyolo.formats.writers.base import Export
-from repyolo.formats.writers.onnx_edits import balance_kernels, network_body
+from repyolo.formats.writers.onnx_edits import balance_kernels, head_convolutions, network_body
 
 
 class _Images(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -26,7 +26,8 @@ def with_int8(model: onnx.ModelProto, export: Export) -> onnx.ModelProto:
     This quantiser rounds every convolution's output too, which is too coarse for logits, so the head stays in float.
     """
     body = [node for node, inside in zip(model.graph.node, network_body(model.graph), strict=True) if inside]
-    hidden = [node for node in body if node.op_type == "Conv"][: -len(export.metadata.strides)]
+    head = head_convolutions(model.graph, export)
+    hidden = [node for node in body if node.op_type == "Conv" and node.output[0] not in head]
     rounded = {node.name for number, node in enumerate(hidden) if number not in export.metadata.float_layers}
     balance_kernels(model.graph, (node for node in hidden if node.name in rounded))
     # What follows a rounded convolution stays in integers with it, up to the next convolution.

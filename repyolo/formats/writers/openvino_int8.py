@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from repyolo.compression.rounding import INT8_STEPS, balanced
 from repyolo.formats.runtimes.base import as_input
 from repyolo.formats.writers.base import Export
-from repyolo.formats.writers.onnx_edits import balance_kernels
+from repyolo.formats.writers.onnx_edits import balance_kernels, head_convolutions
 from repyolo.formats.writers.openvino import from_onnx
 from repyolo.utils.system.errors import need
 
@@ -25,6 +25,7 @@ def in_int8(source: onnx.ModelProto, export: Export) -> Any:
     """NNCF rounds only the inputs of what it quantises, so the head's logits and their decoding stay in float."""
     nodes = [node for node in source.graph.node if node.op_type == "Conv"]
     rounded = [node for number, node in enumerate(nodes) if number not in export.metadata.float_layers]
+    head = head_convolutions(source.graph, export)
     balance_kernels(source.graph, rounded)
     kernel, bias = _coarse_first_layer(export)
     if rounds_first := 0 not in export.metadata.float_layers:
@@ -38,7 +39,7 @@ def in_int8(source: onnx.ModelProto, export: Export) -> Any:
     convs = [op.input_value(0).get_node() if op.get_type_name() == "Add" else op for op in convs]  # before the bias
     names = [op.get_friendly_name() for op in convs]
     ignored = {names[number] for number in export.metadata.float_layers}
-    decoding = convs[-len(export.metadata.strides) :]
+    decoding = [op for op, node in zip(convs, nodes, strict=True) if node.output[0] in head]
     while decoding:
         decoding = [reader.get_node() for op in decoding for out in op.outputs() for reader in out.get_target_inputs()]
         ignored.update(op.get_friendly_name() for op in decoding)

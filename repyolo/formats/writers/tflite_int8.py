@@ -24,7 +24,12 @@ def with_int8(content: bytes, export: Export) -> bytes:
     (graph,), (signature,) = model.subgraphs, model.signatureDefs
     kinds = [reading.TFL_OP_CODE_TO_NAME.get(model.operatorCodes[op.opcodeIndex].builtinCode) for op in graph.operators]
     numbers = np.cumsum([kind in ("CONV_2D", "DEPTHWISE_CONV_2D") for kind in kinds]) - 1  # of the latest convolution
-    rounded = set(range(numbers[-1] + 1 - len(export.metadata.strides))) - set(export.metadata.float_layers)
+    kernels = {
+        number: reading.get_tensor_data(graph.tensors[op.inputs[1]], model.buffers).transpose(0, 3, 1, 2)
+        for op, kind, number in zip(graph.operators, kinds, numbers, strict=True)
+        if kind in ("CONV_2D", "DEPTHWISE_CONV_2D")
+    }
+    rounded = {n for n, kernel in kernels.items() if not export.is_of_head(kernel)} - set(export.metadata.float_layers)
     chosen = [(op, kind) for op, kind, n in zip(graph.operators, kinds, numbers, strict=True) if kind and n in rounded]
     for tensor in (graph.tensors[op.inputs[1]] for op, kind in chosen if kind == "CONV_2D"):
         kernel = torch.tensor(reading.get_tensor_data(tensor, model.buffers)).permute(0, 3, 1, 2)

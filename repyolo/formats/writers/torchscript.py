@@ -4,16 +4,15 @@ import io
 import zipfile
 from pathlib import Path
 
-from torch.jit import _serialization, _trace  # torch 2.16 has taken their functions out of `torch.jit`
-
+from repyolo.formats.jit import jit_function
 from repyolo.formats.metadata import FILE_INSIDE
 from repyolo.formats.writers.base import Export, Writer
 
 
 def write(export: Export, path: Path) -> None:
     saved = io.BytesIO()
-    traced = _trace.trace(export.network, export.example, check_trace=False)
-    _serialization.save(traced, saved, {FILE_INSIDE: export.metadata.to_json()})
+    traced = jit_function("trace")(export.network, export.example, check_trace=False)
+    jit_function("save")(traced, saved, {FILE_INSIDE: export.metadata.to_json()})
     with zipfile.ZipFile(saved) as source, zipfile.ZipFile(path, "w") as kept:
         for name in source.namelist():
             if not name.endswith(".debug_pkl"):  # source locations, with this computer's paths
