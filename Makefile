@@ -30,4 +30,5 @@ $(BIN)/pip:
 
 .venv/installed-dev: requirements.txt pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install --no-deps "trackers>=2.6"
 	touch $@ .venv/installed

@@ -7,9 +7,10 @@ import repyolo
 dependencies = ["torch", "cv2", "yaml"]
 
 
-def custom(path_or_model: str, autoshape: bool = True, **options: Any) -> Any:
+def custom(path_or_model: str = "", autoshape: bool = True, **options: Any) -> Any:
     """A `Predictor`, which takes `options`; or, without `autoshape`, the `nn.Module`."""
-    return repyolo.Predictor(path_or_model, **options) if autoshape else repyolo.load_model(path_or_model, **options)
+    path = path_or_model or options.pop("path", "")  # YOLOv5's name for it
+    return repyolo.Predictor(path, **options) if autoshape else repyolo.load_model(path, **options)
 
 
 def yolov7(autoshape: bool = True, **options: Any) -> Any:

@@ -1,7 +1,6 @@
 """Time and memory to index a generated dataset, by default of COCO's size, as YOLO text and as COCO JSON."""
 
 import argparse
-import io
 import json
 import os
 import tempfile
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from PIL import Image
+import simplejpeg
 
 from benchmarks.harness import in_process
 from repyolo.utils.datasets import load_dataset
@@ -21,9 +20,14 @@ BOXES_PER_IMAGE = 860_000 / 118_000
 SIZE = 64  # only headers are read, so the size does not matter
 
 
+def _jpeg(random: np.random.Generator) -> bytes:
+    """Each is different, since copies of one image would be read once."""
+    blocks = random.integers(256, size=(8, 8, 3), dtype=np.uint8)
+    return bytes(simplejpeg.encode_jpeg(blocks.repeat(SIZE // 8, 0).repeat(SIZE // 8, 1)))
+
+
 def generate(root: Path, count: int) -> None:
-    random, encoded = np.random.default_rng(0), io.BytesIO()
-    Image.new("RGB", (SIZE, SIZE)).save(encoded, "JPEG")
+    random = np.random.default_rng(0)
     for folder in ("images", "labels"):
         (root / folder).mkdir()
     images, annotations = [], []
@@ -35,7 +39,7 @@ def generate(root: Path, count: int) -> None:
                 strict=True,
             )
         )
-        (root / "images" / f"{number:012}.jpg").write_bytes(encoded.getvalue())
+        (root / "images" / f"{number:012}.jpg").write_bytes(_jpeg(random))
         (root / "labels" / f"{number:012}.txt").write_text(
             "".join(f"{c} {x} {y} {w} {h}\n" for c, (x, y, w, h) in rows)
         )

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from repyolo.api import detect, export, train, validate
-    from repyolo.inference.predictor import Detections, Predictor
+    from repyolo.inference.detections import Detections
+    from repyolo.inference.predictor import Predictor
     from repyolo.models.registry import block
     from repyolo.utils.system.errors import UserError
     from repyolo.weights import load_model
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 __all__ = ["Detections", "Predictor", "UserError", "block", "detect", "export", "load_model", "train", "validate"]
 
 _HOMES = {
-    "Detections": "inference.predictor",
+    "Detections": "inference.detections",
     "Predictor": "inference.predictor",
     "UserError": "utils.system.errors",
     "block": "models.registry",

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -18,29 +19,32 @@ class Job(NamedTuple):
 
 JOBS = {
     "train": Job(TrainOptions, "repyolo.training.job", ()),
-    "val": Job(ValOptions, "repyolo.evaluation.job", ("weights", "data")),
+    "val": Job(ValOptions, "repyolo.evaluation.job", ("weights",)),
     "export": Job(ExportOptions, "repyolo.exporting.job", ("weights",)),
     "detect": Job(DetectOptions, "repyolo.inference.job", ("weights", "source")),
 }
 
 
-def start(job: str, options: Options) -> Any:
+def start(job: str, options: Options, **hooks: Any) -> Any:
     for name in JOBS[job].required:
         if not getattr(options, name):
             raise UserError(f"{flag_name(name)} is required. See --help.")
     if getattr(options, "project", None) == "":
         vars(options)["project"] = os.path.join("runs", job)
     import_blocks(getattr(options, "blocks", []))
-    return importlib.import_module(JOBS[job].module).run(options)
+    return importlib.import_module(JOBS[job].module).run(options, **hooks)
 
 
 def _call(job: str, keywords: dict[str, Any]) -> Any:
     return start(job, JOBS[job].options.from_keywords(keywords, job))
 
 
-def train(**options: Any) -> Path:
-    """Returns the run's folder, which holds `weights/best.pt`."""
-    return cast(Path, _call("train", options))
+def train(*, on_epoch: Callable[[dict[str, Any]], object] | None = None, **options: Any) -> Path:
+    """Returns the run's folder, which holds `weights/best.pt`.
+
+    `on_epoch` is given each epoch's row of results.csv, once that is saved. If it returns True, the run ends there.
+    """
+    return cast(Path, start("train", TrainOptions.from_keywords(options, "train"), on_epoch=on_epoch))
 
 
 def validate(**options: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Every job's options, declared once. The command line and the Python API are both made from these classes."""
 
+import json
 import numbers
 import os
 import types
@@ -147,10 +148,10 @@ class TrainOptions(RunOptions):
         **dict.fromkeys(["--entity", "--upload_dataset", "--bbox_interval", "--artifact_alias"], _NO_WANDB),
     }
 
-    data: str = option("", "the dataset: its folder, its YAML, or a COCO JSON file")
+    data: str = option("", "the dataset: its folder, its YAML, or an annotation file")
     cfg: str = option("", "the model's YAML, or a shipped one's name (default: that of --weights, else repyolo-n)")
     weights: str = option("", "start from a checkpoint (ours, YOLOv7's or YOLOv5's), or a backbone: timm/<model>")
-    hyp: str = option("", "a YAML of hyper-parameters, which override the recipe")
+    hyp: str = option("", "a YAML of hyper-parameters, or one such as '{lr0: 0.01}'; they override the recipe")
     epochs: int | None = option(None, "default: 100, or 300 with YOLOv7's recipe", least=1)
     batch_size: int | None = option(None, "over all GPUs; -1 picks what fits (default: by recipe)", "--batch", least=-1)
     img_size: list[int] | None = _img_size("for training and, if a second is given, validation (default: the model's)")
@@ -190,6 +191,8 @@ class TrainOptions(RunOptions):
     local_rank: int = option(-1, "set by torch.distributed.launch")
 
     def __post_init__(self) -> None:
+        if isinstance(settings := vars(self)["hyp"], Mapping):  # as text, it reaches other ranks and last.pt too
+            self.hyp = json.dumps(dict(settings), default=str)
         super().__post_init__()
         if self.prune and self.qat:
             raise UserError("--qat fuses the model, which --prune needs whole. Prune first, then run --qat on that.")
@@ -219,7 +222,9 @@ class ValOptions(InferenceOptions):
     }
 
     weights: list[str] = option([], "checkpoints or exports")
-    data: str = option("", "the dataset: its folder, its YAML, or a COCO JSON file")
+    data: str = option(
+        "", "the dataset: its folder, its YAML or an annotation file; without one, only speed is measured"
+    )
     img_size: list[int] | None = _img_size(_INFERENCE_SIZE)
     max_det: int | None = option(None, "most detections in an image (default: 300, or more for crowded data)", least=1)
     augment: bool = option(False, _AUGMENT)
@@ -230,12 +235,16 @@ class ValOptions(InferenceOptions):
     conf_thres: float = option(0.001, "lowest confidence", "--conf", least=0, most=1)
     iou_thres: float = option(0.65, "overlap above which NMS suppresses", "--iou", least=0, most=1)
     precision: str = option("float32", "of every checkpoint's row", choices=("float32", "float16", "bfloat16"))
+    report_conf: float | None = option(
+        None, "for precision, recall and pictures (default: that of the best F1)", least=0, most=1
+    )
+    time_batch: list[int] = option([], "also time the network at these batch sizes", least=1)
     stages: bool = option(False, "a row for each stage of fusion")
-    verbose: bool = option(False, "also print AP per class")
+    verbose: bool = option(False, "also print the table of classes")
     save_json: bool = option(False, "write the detections as COCO results")
     single_cls: bool = option(False, "treat all classes as one")
     evaluator: str = option("hotcoco", "pycocotools is the reference, and slower", choices=("hotcoco", "pycocotools"))
-    plots: bool = option(True, "draw the comparison")
+    plots: bool = option(True, "write report.html and the charts")
 
 
 @dataclass(kw_only=True)
@@ -269,6 +278,9 @@ class DetectOptions(PredictorOptions, InferenceOptions):
     )
     save_json: bool = option(False, "write detections.json")
     save_csv: bool = option(False, "write detections.csv")
+    save_crop: bool = option(False, "write each object's picture under crops/<class>/")
+    track: bool = option(False, "give each object in a video an id, and count the distinct ones")
+    vid_stride: int = option(1, "look at only every Nth frame of a video", least=1)
     nosave: bool = option(False, "do not write drawn images or video")
     view_img: bool = option(False, "show the results in a window; q stops")
     font: str = option("", "a font file for the class names (default: an installed one that has their letters)")

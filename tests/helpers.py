@@ -15,6 +15,7 @@ from repyolo.formats.agreement import probe_images
 from repyolo.models.cfg import read_cfg
 from repyolo.models.common import BatchNorm
 from repyolo.models.detector import Detector
+from repyolo.utils.datasets.records import BOX, Split, Texts
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -108,3 +109,13 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def split_of(*images):
+    boxes = np.array([(xywh, xywh[2] * xywh[3], cls, kind) for image in images for xywh, cls, kind in image], BOX)
+    ids = Texts.of([str(index) for index in range(len(images))][::-1])
+    return Split(ids, ids, np.full((len(images), 2), 400, np.int32), np.array([len(image) for image in images]), boxes)
+
+
+def rows(*detections):
+    return np.array(detections, np.float32).reshape(-1, 6)

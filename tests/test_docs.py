@@ -14,11 +14,12 @@ from safetensors.torch import save_file
 from repyolo import load_model
 from repyolo.api import JOBS, start
 from repyolo.cli import parse
-from repyolo.evaluation import job as validation
+from repyolo.evaluation import speed
 from repyolo.inference import job as detection
 from repyolo.models.cfg import read_cfg
 from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.training import model_setup
+from repyolo.utils.datasets import archives
 from tests.datasets import forms
 from tests.helpers import ROOT, narrow_model
 
@@ -57,12 +58,13 @@ def _named_files(best, shapes, monkeypatch):
 
     for target in ("huggingface_hub", "timm.models._hub"):
         monkeypatch.setattr(f"{target}.hf_hub_download", from_the_hub)
+    monkeypatch.setattr(archives, "download", lambda url, _: pytest.fail(f"{url} is here already"))
     monkeypatch.setattr(cv2, "VideoCapture", lambda _, real=cv2.VideoCapture: real("clip.mp4"))
     monkeypatch.setattr(detection, "_check_window", lambda: None)
     monkeypatch.setattr(detection, "_show", lambda _: True)
     monkeypatch.setattr(model_setup, "read_cfg", lambda name: read_cfg(name) | {"width_multiple": 0.0625})
-    monkeypatch.setattr(validation, "SECONDS_TO_COMPARE", 0)
-    monkeypatch.setattr(validation, "SECONDS_ALONE", 0)
+    monkeypatch.setattr(speed, "SECONDS_TO_COMPARE", 0)
+    monkeypatch.setattr(speed, "SECONDS_ALONE", 0)
 
 
 def made_small(job, options):

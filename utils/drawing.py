@@ -16,6 +16,9 @@ from repyolo.utils.nms import Rows
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError, first_few
 
+LONGEST_LABEL = 40
+TITLE_SIZE = 13
+
 
 def class_colour(index: int) -> tuple[int, ...]:
     """Steps of the golden ratio keep any number of hues apart."""
@@ -48,6 +51,10 @@ def find_fonts(names: Sequence[str]) -> dict[str, str | None]:
     return found
 
 
+def _shortened(text: str, most: int = LONGEST_LABEL) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}..{text[2 - most // 2 :]}"
+
+
 class Painter:
     def __init__(self, names: Sequence[str], font: str = "") -> None:
         self.fonts = dict.fromkeys(names, font) if font else find_fonts(names)
@@ -61,7 +68,8 @@ class Painter:
                 f"no installed font has the letters of {first_few(undrawable)}, so pictures show class numbers "
                 "for them. Install one, such as Noto Sans CJK, or give detect.py a --font."
             )
-        self.labels = [str(index) if name in undrawable else name for index, name in enumerate(names)]
+        self.labels = [str(index) if name in undrawable else _shortened(name) for index, name in enumerate(names)]
+        self._fonts = [self.fonts.get(name) for name in names]
 
     def with_objects(self, pixels: Pixels, objects: NDArray[Any]) -> Pixels:
         """A copy with labelled boxes, given as class and corners."""
@@ -69,19 +77,44 @@ class Painter:
         self.draw(copy, np.column_stack([objects[:, 1:], np.ones(len(objects)), objects[:, 0]]), with_confidence=False)
         return copy
 
-    def draw(self, pixels: Pixels, rows: Rows, with_confidence: bool = True) -> None:
-        """In place, on RGB, with the most confident box on top."""
+    def draw(
+        self, pixels: Pixels, rows: Rows, with_confidence: bool = True, track_ids: NDArray[np.int64] | None = None
+    ) -> None:
+        """In place, on RGB. Labels go on after every line, the most confident last, clear of others if they can be."""
         thickness = max(round(sum(pixels.shape[:2]) / 700), 1)
-        text_size = max(7 * thickness, 11)
-        for *corners, confidence, cls in rows[::-1].tolist():
+        size, placed = max(7 * thickness, 11), list[tuple[int, int, Pixels]]()
+        is_covered = np.zeros(pixels.shape[:2], bool) if len(rows) > 1 else None
+        tracks = [-1] * len(rows) if track_ids is None else track_ids.tolist()
+        for (*corners, confidence, cls), track in zip(rows.tolist(), tracks, strict=True):
             left, top, right, bottom = map(round, corners)
-            colour, label = class_colour(int(cls)), self.labels[int(cls)]
+            colour = class_colour(int(cls))
             cv2.rectangle(pixels, (left, top), (right, bottom), colour, thickness)
-            tags = [_tag(label, self.fonts.get(label), text_size, colour)]
-            tags += [_tag(f"{confidence:.2f}", None, text_size, colour)] if with_confidence else []
+            tags = [_tag(self.labels[int(cls)], self._fonts[int(cls)], size, colour)]
+            tags += [_tag(f"#{track}", None, size, colour)] if track >= 0 else []
+            tags += [_tag(f"{confidence:.2f}", None, size, colour)] if with_confidence else []
             tag = np.hstack(tags)[: pixels.shape[0], : pixels.shape[1]]
-            x, y = np.clip((left, top - len(tag)), 0, np.subtract(pixels.shape[1::-1], tag.shape[1::-1]))
+            placed.append((*_place(tag, left, top, bottom, pixels, is_covered), tag))
+        for x, y, tag in reversed(placed):
             pixels[y : y + tag.shape[0], x : x + tag.shape[1]] = tag
+
+
+def _place(
+    tag: Pixels, left: int, top: int, bottom: int, pixels: Pixels, is_covered: NDArray[np.bool_] | None
+) -> tuple[int, int]:
+    """Above the box, inside it or below it: the first that is free."""
+    height, width = tag.shape[:2]
+    x = min(max(left, 0), pixels.shape[1] - width)
+    choices = [min(max(y, 0), pixels.shape[0] - height) for y in (top - height, top, bottom - height, bottom)]
+    if is_covered is None:
+        return x, choices[0]
+    y = next((y for y in choices if not is_covered[y : y + height, x : x + width].any()), choices[0])
+    is_covered[y : y + height, x : x + width] = True
+    return x, y
+
+
+@lru_cache(8)
+def painter_for(names: tuple[str, ...]) -> Painter:
+    return Painter(names)
 
 
 @lru_cache(4096)
@@ -93,10 +126,15 @@ def _tag(text: str, font_path: str | None, size: int, colour: tuple[int, ...]) -
     return np.asarray(tag)
 
 
-def contact_sheet(images: Sequence[Pixels], columns: int = 4) -> Pixels:
-    height, width = np.max([image.shape[:2] for image in images], 0) + 4
+def contact_sheet(images: Sequence[Pixels], titles: Sequence[str], columns: int = 4) -> Pixels:
+    """Each image under its title."""
+    band, fonts = round(TITLE_SIZE * 1.3) + 2, find_fonts(titles)
+    height, width = np.max([image.shape[:2] for image in images], 0) + np.array([band + 4, 4])
     sheet = np.full((height * -(-len(images) // columns), width * min(columns, len(images)), 3), 255, np.uint8)
-    for position, image in enumerate(images):
+    for position, (image, title) in enumerate(zip(images, titles, strict=True)):
         top, left = position // columns * height + 2, position % columns * width + 2
-        sheet[top : top + image.shape[0], left : left + image.shape[1]] = image
+        text = _shortened(title if fonts.get(title, True) else ascii(title)[1:-1], max(2 * width // TITLE_SIZE - 4, 8))
+        tag = _tag(text, fonts.get(title), TITLE_SIZE, (70, 70, 70))[:, : width - 4]
+        sheet[top : top + tag.shape[0], left : left + tag.shape[1]] = tag
+        sheet[top + band : top + band + image.shape[0], left : left + image.shape[1]] = image
     return sheet

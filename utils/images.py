@@ -53,6 +53,12 @@ def with_bands(pixels: NDArray[Any], bands: int) -> Pixels:
     return np.atleast_3d(cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if bands == 3 else cv2.COLOR_RGB2GRAY))
 
 
+def crop(pixels: Pixels, xyxy: NDArray[np.float32]) -> Pixels:
+    """A view of every pixel that the box touches."""
+    (left, top), (right, bottom) = np.floor(xyxy[:2]).astype(int).clip(0), np.ceil(xyxy[2:4]).astype(int)
+    return pixels[top:bottom, left:right]
+
+
 def fit_within(size: tuple[int, int], limit: tuple[int, int]) -> tuple[int, int]:
     """The largest width and height within `limit` that keep the shape of `size`."""
     scale = min(limit[0] / size[0], limit[1] / size[1])

@@ -11,7 +11,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from repyolo.utils.curves import THRESHOLDS, Numbers, best_threshold
+from repyolo.utils.curves import THRESHOLDS, Numbers
 from repyolo.utils.drawing import Painter
 from repyolo.utils.system.files import atomic_path
 
@@ -75,17 +75,15 @@ def draw_precision_recall(precision: Numbers, painter: Painter, path: Path) -> N
         axes.set(xlabel="recall", ylabel="precision", title=f"At IoU 0.5: AP50 {mean.mean():.3f}")
 
 
-def draw_f1(f1: Numbers, painter: Painter, path: Path) -> float | None:
-    """Returns the confidence threshold with the best mean F1, if any finds an object."""
+def draw_f1(f1: Numbers, best: float | None, painter: Painter, path: Path) -> None:
+    """`best` is the threshold to advise, if any finds an object."""
     with chart(path, 7.5, 4.5, painter) as figure:
         axes = figure.subplots()
         mean = _draw_curves(axes, THRESHOLDS, f1, painter.labels)
-        best = best_threshold(mean)
         axes.set(xlabel="confidence", ylabel="F1", title="No object was found")
         if best:
             axes.axvline(best, color="black", linestyle=":")
             axes.set_title(f"Best mean F1 {mean[1:].max():.3f}, at --conf-thres {best:.3g}")
-    return best
 
 
 def draw_confusion(matrix: Numbers, classes: list[int], painter: Painter, threshold: float, path: Path) -> None:

@@ -35,7 +35,7 @@ class Quantisation:
         self._model, self._export, self._origin = model, export, origin
         dataset, _ = match_classes(load_dataset(export.options.data), model.names, origin)
         size = export.metadata.width, export.metadata.height
-        self._judge = Judge(ImageStore(dataset.splits["val"], size, None, model.bands), len(model.names))
+        self._judge = Judge(ImageStore(dataset.splits["val"], size, None, model.bands), model.names)
         self._canvases = calibration_images(dataset.splits["train"], size, model.bands)
 
     def write(self, in_float: Runtime, attempt: Callable[[Export], Runtime]) -> str:

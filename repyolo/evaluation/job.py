@@ -1,128 +1,77 @@
-"""val.py: COCO AP and speed of one or more models, side by side."""
+"""val.py: COCO AP and speed of one or more models, side by side, and why each is wrong where it is."""
 
-import copy
 import json
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
-from repyolo.evaluation import comparison_table
+from repyolo.evaluation import speed, tables
+from repyolo.evaluation.assessment import Assessment
+from repyolo.evaluation.candidates import Candidate, open_candidates
 from repyolo.evaluation.scoring import detect_split, in_order
-from repyolo.formats import format_of
-from repyolo.formats.runtimes import open_runtime
-from repyolo.formats.runtimes.base import Runtime
-from repyolo.formats.runtimes.pytorch import TorchRuntime
-from repyolo.inference.multi_view import Augmented
 from repyolo.inference.result_files import write_class_list, write_yolo_text
-from repyolo.models.checkpoints.native import serialize
-from repyolo.models.detector import Detector
-from repyolo.models.fusion import STAGES
 from repyolo.options import ValOptions
-from repyolo.utils.datasets import Dataset, Split, load_dataset
+from repyolo.utils.datasets import Dataset, load_dataset
 from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.datasets.names import match_classes
-from repyolo.utils.image_files import read_image
-from repyolo.utils.images import Letterbox, Pixels
+from repyolo.utils.intervals import FEWEST_IMAGES, Resampling, change_interval
 from repyolo.utils.metrics import FIGURES, Caps, Scorer, coco_results
 from repyolo.utils.nms import Rows, Suppression
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError
 from repyolo.utils.system.files import unique_names, write_json, write_text
-from repyolo.utils.system.machine import select_device
+from repyolo.utils.system.machine import thread_count
 from repyolo.utils.system.runs import make_run_folder, set_aside
-from repyolo.utils.system.timing import Job, Timing, time_in_turns
 from repyolo.utils.system.yaml_files import read_yaml
-from repyolo.weights import find_weights, load_model
 
-RESULTS = ("results.json", "comparison.png", "*_predictions.json", "labels", "labels_*")
-TIMED_IMAGES = 8
-SECONDS_TO_COMPARE, SECONDS_ALONE = 2.0, 0.5  # of timing, for each model
+RESULTS = (
+    "results.*", "classes.csv", "report.html", "comparison.png", "*_predictions.json", "labels", "labels_*",
+    "precision_recall.png", "f1.png", "confusion_matrix.png", "val_labels.jpg", "val_predictions.jpg",
+)  # fmt: skip
 
 
-@dataclass
-class Candidate:
-    name: str
-    weights: str
-    runtime: Runtime
-    size_bytes: int
+class Scored(NamedTuple):
+    dataset: Dataset  # in the model's class numbers
+    assessment: Assessment
+    store: ImageStore
 
 
 def run(options: ValOptions) -> dict[str, Any]:
     if options.task == "speed":  # as YOLOv7: the val split at detect.py's thresholds, unless others are given
         thresholds: dict[str, Any] = {"conf_thres": Suppression.conf_thres, "iou_thres": Suppression.iou_thres}
         options = ValOptions(**thresholds | replace(options, task="val").changed())
-    paths = [find_weights(name) for name in options.weights]
-    candidates = _candidates(paths, options)
-    split_name = options.task
-    dataset = load_dataset(options.data, [split_name], _held_out(candidates, options.data))
-    views = [_view_for(candidate, dataset, options) for candidate in candidates]
-    limits = [candidate.runtime.limit(options.img_size) for candidate in candidates]
-    _pad_alike(candidates, limits)
+    candidates = open_candidates(options)
+    dataset = load_dataset(options.data, [options.task], _held_out(candidates, options.data)) if options.data else None
+    views = [_view_for(candidate, dataset, options) for candidate in candidates] if dataset else []
     folder = make_run_folder(options.project, options.name, options.exist_ok)
+    set_aside(
+        folder, RESULTS, {os.path.dirname(file) for file in dataset.splits[options.task].files} if dataset else ()
+    )
 
-    split = dataset.splits[split_name]
-    set_aside(folder, RESULTS, {os.path.dirname(file) for file in split.files})
-    inputs = [(limit, one.runtime.metadata.bands) for one, limit in zip(candidates, limits, strict=True)]
-    stores = {key: ImageStore(split, key[0], None if inputs.count(key) > 1 else False, key[1]) for key in set(inputs)}
-    caps = Caps.of(views[0][0].splits[split_name], options.max_det)
-    rows = []
-    for candidate, (view, classes), key in zip(candidates, views, inputs, strict=True):
-        found, split = in_order(_detect(candidate, stores[key], classes, caps, options), view.splits[split_name])
-        view = replace(view, splits={split_name: split})
-        row = _describe(candidate, key[0]) | _score(found, view, split_name, caps, options)
-        rows.append(row | _save_detections(found, view, split_name, candidate.name, folder, options))
+    scored = _score(candidates, views, options)
+    stores = [scored[position].store if scored else None for position in range(len(candidates))]
+    images = [speed.sample_images(*one) for one in zip(candidates, stores, strict=True)]
+    speeds = speed.measure(candidates, images, options.time_batch)
+    rows = [_describe(candidate) | own for candidate, own in zip(candidates, speeds, strict=True)]
+    for row, one in zip(rows, scored, strict=False):
+        row |= _figures(one) | _save_detections(one, row["name"], folder, options)
+    has_labels = bool(scored and len(scored[0].assessment.split.boxes))
+    if has_labels:
+        _add_intervals(rows, [one.assessment for one in scored])
 
-    images = {key: _timing_images(store) for key, store in stores.items()}
-    jobs = [_timed_job(one.runtime, images[key], key[0]) for one, key in zip(candidates, inputs, strict=True)]
-    for row, timings in zip(rows, time_in_turns(jobs, SECONDS_TO_COMPARE if rows[1:] else SECONDS_ALONE), strict=True):
-        row |= _speeds(timings)
+    results = _summary(scored, options) | {"threads": thread_count(), "models": rows}
+    if has_labels and options.plots:
+        from repyolo.evaluation.report import write_report
 
-    results = {
-        "data": options.data,
-        "split": split_name,
-        "images": len(split),
-        "max_det": caps.detections,
-        "max_scored": caps.scored,
-        "threads": torch.get_num_threads(),
-        "models": rows,
-    }
+        results |= write_report(results, [one.assessment for one in scored], folder)
     write_json(folder / "results.json", results)
-    if options.plots and len(rows) > 1 and len(split.boxes):
-        from repyolo.utils.plots import draw_comparison
-
-        draw_comparison(rows, folder / "comparison.png")
-    log.info(comparison_table.render(results, per_class=options.verbose))
-    log.info(f"Results are in {folder}")
+    tables.write_files(results, folder)
+    log.info(tables.for_console(results, per_class=options.verbose))
+    log.info(f"Results are in {folder}" + ("; open report.html there" if "errors" in results else ""))
     return results
-
-
-def _candidates(paths: list[Path], options: ValOptions) -> list[Candidate]:
-    if options.stages and (len(paths) > 1 or format_of(paths[0])):
-        raise UserError("--stages takes one checkpoint that is not yet fused.")
-    candidates = []
-    for path in paths:
-        name = path.name if [other.name for other in paths].count(path.name) == 1 else str(path)
-        if format_of(path):
-            size = sum(file.stat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
-            candidates.append(Candidate(name, str(path), open_runtime(path, options.device, options.precision), size))
-            continue
-        model = load_model(path)
-        if options.stages and model.fused:
-            raise UserError(f"{path}: already fused, so it has no stages to show.")
-        compares = len(paths) == 1 and not model.fused
-        for form, version in _forms(model, options.stages) if compares else [(name, model)]:
-            # Both forms are measured as export.py would write them: YOLOv7's files are float16, and may hold more.
-            size = len(serialize(version)) if compares else path.stat().st_size
-            runtime = TorchRuntime(version, select_device(options.device), options.precision)
-            candidates.append(Candidate(form, str(path), runtime, size))
-    return [replace(one, runtime=Augmented(one.runtime)) for one in candidates] if options.augment else candidates
 
 
 def _held_out(candidates: list[Candidate], data: str) -> list[str] | None:
@@ -136,22 +85,6 @@ def _held_out(candidates: list[Candidate], data: str) -> list[str] | None:
     return [one.runtime.metadata.held_out for one in candidates]
 
 
-def _pad_alike(candidates: list[Candidate], limits: list[tuple[int, int]]) -> None:
-    """Padding moves AP a little, so beside a fixed-size export every model is padded as that must be."""
-    fixed = {limit for one, limit in zip(candidates, limits, strict=True) if not one.runtime.metadata.any_size}
-    for one, (width, height) in zip(candidates, limits, strict=True):
-        if (width, height) in fixed:
-            one.runtime.metadata = replace(one.runtime.metadata, width=width, height=height, any_size=False)
-
-
-def _forms(model: Detector, each_stage: bool) -> list[tuple[str, Detector]]:
-    forms = [("unfused", copy.deepcopy(model))]
-    for stage in STAGES[:-1] if each_stage else ():
-        stage.apply(model)
-        forms.append((f"+{stage.title}", copy.deepcopy(model)))
-    return [*forms, ("fused", model.fuse())]
-
-
 def _view_for(candidate: Candidate, dataset: Dataset, options: ValOptions) -> tuple[Dataset, list[int] | None]:
     """The dataset in the model's class numbers, and the model's classes that it can judge, if not all."""
     if options.single_cls:
@@ -162,6 +95,27 @@ def _view_for(candidate: Candidate, dataset: Dataset, options: ValOptions) -> tu
         return view, None
     log.info(f"{candidate.name}: scoring the {len(classes)} of its {len(names)} classes that the dataset has.")
     return view, classes
+
+
+def _score(
+    candidates: list[Candidate], views: list[tuple[Dataset, list[int] | None]], options: ValOptions
+) -> list[Scored]:
+    inputs = [(one.limit, one.runtime.metadata.bands) for one in candidates]
+    is_raised = options.conf_thres > ValOptions.conf_thres
+    confidence = options.conf_thres if options.report_conf is None and is_raised else options.report_conf
+    scored, stores, scorers = [], dict[object, ImageStore](), dict[object, Scorer]()
+    for candidate, (view, classes), key in zip(candidates, views, inputs, strict=False):
+        split = view.splits[options.task]
+        if key not in stores:
+            stores[key] = ImageStore(split, key[0], None if inputs.count(key) > 1 else False, key[1])
+        caps = Caps.of(split, options.max_det)
+        found, split = in_order(_detect(candidate, stores[key], classes, caps, options), split)
+        if (same := (*view.names, len(split))) not in scorers:
+            scorers[same] = Scorer(split, len(view.names), options.evaluator, caps)
+        scored.append(
+            Scored(view, Assessment(found, scorers[same], view.names, confidence, 10 if views[1:] else 1), stores[key])
+        )
+    return scored
 
 
 def _detect(
@@ -182,83 +136,64 @@ def _detect(
     return found
 
 
-def _describe(candidate: Candidate, limit: tuple[int, int]) -> dict[str, Any]:
+def _summary(scored: list[Scored], options: ValOptions) -> dict[str, Any]:
+    if not scored:
+        return {"data": None, "split": None, "images": 0}
+    scorer = scored[0].assessment.scorer
+    caps = {"max_det": scorer.caps.detections, "max_scored": scorer.caps.scored}
+    return {"data": options.data, "split": options.task, "images": len(scorer.split), **caps}
+
+
+def _describe(candidate: Candidate) -> dict[str, Any]:
     runtime = candidate.runtime
     return {
         "name": candidate.name,
         "weights": candidate.weights,
-        "device": str(runtime.device),
+        "device": runtime.device,
         "precision": runtime.precision,
-        "img_size": list(limit[::-1]),
+        "runs_as": runtime.describe(),
+        "img_size": list(candidate.limit[::-1]),
         "params": runtime.metadata.parameters,
+        "gflops": candidate.gflops,
+        "layers": candidate.layers,
         "size_mb": candidate.size_bytes / 1e6,
-    }
+        "classes": [],
+    } | dict.fromkeys([*FIGURES, "p", "r", "f1", "confidence"])
 
 
-def _score(found: list[Rows], dataset: Dataset, split_name: str, caps: Caps, options: ValOptions) -> dict[str, Any]:
-    split = dataset.splits[split_name]
-    if not len(split.boxes):
-        return dict.fromkeys(FIGURES) | {"classes": []}
-    scores = Scorer(split, len(dataset.names), options.evaluator, caps)(found)
-    counts = np.bincount(split.boxes["cls"], minlength=len(dataset.names))
-    columns = zip(dataset.names, counts.tolist(), scores.class_ap.tolist(), scores.class_ap50.tolist(), strict=True)
-    classes = [
-        {"name": name, "boxes": count, "ap": ap, "ap50": ap50} for name, count, ap, ap50 in columns if not np.isnan(ap)
-    ]
-    return scores.figures | {"classes": classes}
+def _figures(scored: Scored) -> dict[str, Any]:
+    assessment = scored.assessment
+    if not len(assessment.split.boxes):
+        return {}
+    has_threshold = assessment.given_confidence is not None or assessment.best_confidence
+    more = {"confidence": assessment.confidence if has_threshold else None}
+    return assessment.scores.figures | assessment.mean_rates | more | {"classes": assessment.by_class()}
 
 
-def _save_detections(
-    found: list[Rows], dataset: Dataset, split_name: str, candidate_name: str, folder: Path, options: ValOptions
-) -> dict[str, str]:
-    split, saved = dataset.splits[split_name], {}
+def _add_intervals(rows: list[dict[str, Any]], assessments: list[Assessment]) -> None:
+    split = assessments[0].split
+    if len(rows) < 2 or len(split) < FEWEST_IMAGES or not assessments[0].matches.object_counts.any():
+        return
+    resampling = Resampling(len(split), len(split.boxes))
+    first, *others = (resampling.aps(assessment.matches) for assessment in assessments)
+    for row, own in zip(rows[1:], others, strict=True):
+        for key, levels in (("ap", slice(None)), ("ap50", slice(0, 1)), ("ap75", slice(5, 6))):
+            interval = change_interval(first[levels].mean(0), own[levels].mean(0), row[key] - rows[0][key])
+            row["intervals"][key] = list(interval)
+
+
+def _save_detections(scored: Scored, candidate_name: str, folder: Path, options: ValOptions) -> dict[str, str]:
+    split, found, saved = scored.assessment.split, scored.assessment.found, {}
     name = re.sub(r"[^\w.-]+", "_", candidate_name).strip("_.")
     if options.save_json or not len(split.boxes):  # with no labels, this file for the evaluation server is the result
         path = folder / f"{name}_predictions.json"
-        write_text(path, json.dumps(coco_results(found, split, dataset.category_ids)))
+        write_text(path, json.dumps(coco_results(found, split, scored.dataset.category_ids)))
         saved["predictions"] = str(path)
     if options.save_txt:
         is_main = len(options.weights) == 1 and not candidate_name.startswith(("unfused", "+"))
         labels = folder / ("labels" if is_main else f"labels_{name}")
-        write_class_list(labels, dataset.names)
-        _save_text(found, split, labels, options.save_conf)
+        write_class_list(labels, scored.dataset.names)
+        for index, file in enumerate(unique_names(list(split.files), reserved=["classes"])):
+            write_yolo_text(labels / Path(file).with_suffix(".txt"), found[index], split.size(index), options.save_conf)
         saved["labels"] = str(labels)
     return saved
-
-
-def _save_text(found: list[Rows], split: Split, folder: Path, with_confidence: bool) -> None:
-    for index, name in enumerate(unique_names(list(split.files), reserved=["classes"])):
-        write_yolo_text(folder / Path(name).with_suffix(".txt"), found[index], split.size(index), with_confidence)
-
-
-def _timing_images(store: ImageStore) -> list[Pixels]:
-    return [
-        read_image(store.split.files[index], 2 * max(store.limit), store.bands)
-        for index, _ in store.samples(TIMED_IMAGES)
-    ]
-
-
-def _timed_job(runtime: Runtime, images: list[Pixels], limit: tuple[int, int]) -> Job:
-    """Every model gets the whole of `limit`, as a fixed-size export must, so that all do the same work."""
-
-    def job(round_number: int) -> Iterator[str]:
-        image = images[round_number % len(images)]
-        letterbox = Letterbox.plan((image.shape[1], image.shape[0]), limit, None)
-        prepared = runtime.prepare(letterbox.apply(image)[None])
-        runtime.synchronize()
-        yield "preprocess"
-        decoded = runtime.forward(prepared)
-        runtime.synchronize()
-        yield "network"
-        letterbox.to_source(runtime.suppress(decoded, Suppression())[0][:, :4])
-        yield "nms"
-
-    return job
-
-
-def _speeds(timings: dict[str, Timing]) -> dict[str, Any]:
-    return {
-        "fps": 1000 / timings["network"].median_ms,
-        "image_to_boxes_fps": 1000 / timings["total"].median_ms,
-        "timings": {phase: asdict(timing) for phase, timing in timings.items()},
-    }

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from repyolo.evaluation.assessment import Assessment
 from repyolo.formats.runtimes.base import Runtime
 from repyolo.utils.datasets import Split
 from repyolo.utils.datasets.image_store import ImageStore
@@ -53,21 +54,21 @@ def in_order(found: dict[int, Rows], split: Split) -> tuple[list[Rows], Split]:
 
 
 class Judge:
-    """Scores one model after another on a split."""
+    """Assesses one model after another on a split."""
 
-    def __init__(self, store: ImageStore, class_count: int) -> None:
-        self.store, self.scorer = store, Scorer(store.split, class_count)
+    def __init__(self, store: ImageStore, names: list[str]) -> None:
+        self.store, self.names, self.scorer = store, names, Scorer(store.split, len(names))
 
     def detect(
         self, runtime: Runtime, batch_size: int | None = None, shard: tuple[int, int] = (0, 1)
     ) -> dict[int, Rows]:
         return detect_split(runtime, self.store, for_scoring(self.scorer.caps), batch_size, shard)
 
-    def score(self, found: dict[int, Rows]) -> Scores:
+    def assess(self, found: dict[int, Rows]) -> Assessment:
         rows, split = in_order(found, self.store.split)
         if len(split) != len(self.scorer.split):
-            self.scorer = Scorer(split, self.scorer.class_count, caps=self.scorer.caps)
-        return self.scorer(rows)
+            self.scorer = Scorer(split, len(self.names), caps=self.scorer.caps)
+        return Assessment(rows, self.scorer, self.names, iou_thresholds=1)
 
     def __call__(self, runtime: Runtime) -> Scores:
-        return self.score(self.detect(runtime))
+        return self.assess(self.detect(runtime)).scores

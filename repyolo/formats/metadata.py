@@ -37,6 +37,8 @@ class Metadata:
     padding: int = PADDING_GREY  # around the image, which is scaled to fit and centred
     precision: str = "float32"
     float_layers: list[int] = field(default_factory=list)  # in INT8, the convolutions that --max-drop kept in float
+    gflops: float | None = None  # at `height` x `width`
+    layers: int | None = None
     bands: int = 3  # of the input: 1 for grey, or 4
     held_out: str = ""  # hashes of the validation images, if training set them aside
 

@@ -20,7 +20,7 @@ from repyolo.utils.images import Letterbox, Pixels, batches_by_canvas, with_band
 from repyolo.utils.nms import Rows, Suppression
 from repyolo.utils.system.errors import UserError, suggest
 
-Source = str | os.PathLike[str] | NDArray[Any] | Image.Image
+Source = str | os.PathLike[str] | bytes | NDArray[Any] | Image.Image
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,12 @@ class Finder:
     def prepare(self, image: Source, bgr: bool = False) -> Prepared:
         """Everything before the network."""
         tile, bands = self.options.tile, self.runtime.metadata.bands
-        if isinstance(image, str | os.PathLike):
+        if isinstance(image, str | os.PathLike | bytes):
+            file = image if isinstance(image, bytes) else Path(image).expanduser()
             # At twice the size that is needed, JPEG's own scaling gives the pixels that resizing the whole would.
-            pixels, size = read_image_and_size(Path(image).expanduser(), None if tile else 2 * max(self.limit), bands)
+            pixels, size = read_image_and_size(file, None if tile else 2 * max(self.limit), bands)
         else:
-            pixels = _pixels_of(image, bands, bgr)
+            pixels = pixels_of(image, bands, bgr)
             size = pixels.shape[1], pixels.shape[0]
         whole = self.runtime.letterbox(size, self.limit)
         views = [(whole.apply(pixels), whole, (0, 0))]
@@ -92,12 +93,12 @@ def _suppression(options: PredictorOptions, runtime: Runtime) -> Suppression:
         conf_thres=max(usual.conf_thres, built_in.conf_thres) if options.conf_thres is None else options.conf_thres,
         iou_thres=built_in.iou_thres if options.iou_thres is None else options.iou_thres,
         max_det=options.max_det or min(usual.max_det, built_in.max_det),
-        classes=None if options.classes is None else [_class_id(one, names) for one in options.classes],
+        classes=None if options.classes is None else [class_id_of(one, names) for one in options.classes],
         agnostic=options.agnostic_nms or built_in.agnostic,
     )
 
 
-def _class_id(given: int | str, names: list[str]) -> int:
+def class_id_of(given: int | str, names: list[str]) -> int:
     if isinstance(given, str) and given in names:
         return names.index(given)
     if str(given).isdecimal() and int(given) < len(names):
@@ -105,11 +106,12 @@ def _class_id(given: int | str, names: list[str]) -> int:
     raise UserError(f"--classes {given}: the model has classes 0 to {len(names) - 1}. {suggest(given, names)}")
 
 
-def _pixels_of(image: Any, bands: int, bgr: bool) -> Pixels:
+def pixels_of(image: Any, bands: int, bgr: bool) -> Pixels:
     if isinstance(image, Image.Image):
         values = upright_values(image)
     elif not isinstance(image, np.ndarray):
-        raise UserError(f"expected a path, a PIL image, a NumPy array or a list of them, not {type(image).__name__}.")
+        kinds = "a path, a file's bytes, a PIL image, a NumPy array or a list of them"
+        raise UserError(f"expected {kinds}, not {type(image).__name__}.")
     elif (
         image.dtype not in (np.uint8, np.uint16)
         or not image.size

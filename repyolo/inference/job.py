@@ -11,6 +11,7 @@ from pathlib import Path
 import cv2
 
 from repyolo.formats.runtimes import open_runtime
+from repyolo.inference import tracking
 from repyolo.inference.finder import Finder
 from repyolo.inference.outputs import Frame, Outputs
 from repyolo.inference.sources import Source, find_sources
@@ -47,13 +48,13 @@ class Pipeline:
         from repyolo.inference.video import read_video
 
         with self._skipping(source):
-            for frame in read_video(source):
+            for frame in read_video(source, self.outputs.options.vid_stride):
                 yield Frame(source, frame.pixels, frame)
 
     def _prepare(self, frame: Frame) -> Frame:
         path = frame.source.address
         with self._skipping(frame.source):
-            if frame.pixels is None and self.outputs.painter and self.finder.runtime.metadata.bands == 3:
+            if frame.pixels is None and self.outputs.needs_pixels and self.finder.runtime.metadata.bands == 3:
                 header = probe(path)
                 frame.pixels = read_image(path) if header.width * header.height <= MOST_PIXELS_KEPT else None
             frame.prepared = self.finder.prepare(path if frame.pixels is None else frame.pixels)
@@ -117,6 +118,10 @@ def run(options: DetectOptions) -> Path:
     sources = find_sources(options.source)
     if options.view_img:
         _check_window()
+    if options.track:
+        if all(source.kind == "image" for source in sources):
+            raise UserError("--track follows objects through a video or a stream, and --source has only images.")
+        tracking.need_libraries()
     finder = Finder(open_runtime(options.weights, options.device, options.precision), options)
     started, interruption = time.perf_counter(), None
     with ExitStack() as files:
@@ -136,6 +141,8 @@ def run(options: DetectOptions) -> Path:
 
     rate = outputs.frame_count / (time.perf_counter() - started)
     log.info(f"{outputs.box_count:,} objects in {outputs.frame_count:,} frames, at {rate:.1f} frames/s.")
+    for source, counts in outputs.counts.items():
+        log.info(f"Distinct objects in {source}: {', '.join(f'{n} {name}' for name, n in counts.items()) or 'none'}")
     log.info(f"Results are in {outputs.folder}")
     if interruption and not any(source.kind == "live" for source in sources):
         raise interruption

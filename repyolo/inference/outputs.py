@@ -1,29 +1,33 @@
 """Everything that detect.py writes."""
 
 import os
+import re
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
+from repyolo.inference.detections import Detections
 from repyolo.inference.finder import Prepared
-from repyolo.inference.result_files import Sink, csv_sink, json_sink, records, write_class_list, write_yolo_text
+from repyolo.inference.result_files import Sink, csv_sink, json_sink, write_class_list, write_yolo_text
 from repyolo.inference.sources import Source
+from repyolo.inference.tracking import Tracker
 from repyolo.options import DetectOptions
 from repyolo.utils.drawing import Painter
 from repyolo.utils.image_files import read_image, write_image
-from repyolo.utils.images import Pixels
-from repyolo.utils.nms import Rows
+from repyolo.utils.images import Pixels, crop
+from repyolo.utils.nms import Rows, Suppression
 from repyolo.utils.system.errors import UserError
-from repyolo.utils.system.files import unique_names
+from repyolo.utils.system.files import unique_names, write_json
 from repyolo.utils.system.runs import make_run_folder, set_aside
 
 if TYPE_CHECKING:
     from repyolo.inference.video import VideoFrame, VideoWriter
 
-RESULTS = ("labels", "detections.json", "detections.csv")
+RESULTS = ("labels", "detections.json", "detections.csv", "crops", "counts.json")
 
 
 @dataclass
@@ -32,6 +36,7 @@ class Frame:
     pixels: Pixels | None = None
     of_video: "VideoFrame | None" = None
     prepared: Prepared | None = None
+    track_ids: NDArray[np.int64] | None = None
 
     @property
     def number(self) -> int:
@@ -57,9 +62,17 @@ class Outputs:
         if options.save_json:
             self.sinks.append(files.enter_context(json_sink(self.folder / "detections.json")))
         if options.save_csv:
-            self.sinks.append(files.enter_context(csv_sink(self.folder / "detections.csv")))
+            self.sinks.append(files.enter_context(csv_sink(self.folder / "detections.csv", options.track)))
         self._videos: dict[Source, tuple[VideoWriter, ExitStack]] = {}
+        self._trackers: dict[Source, Tracker] = {}
+        self.counts: dict[str, dict[str, int]] = {}  # of distinct objects, by source and class
+        files.callback(self._finish_tracking)
+        self._crop_folders = unique_names([_as_file_name(name) + ".d" for name in names]) if options.save_crop else []
         self.frame_count = self.box_count = 0
+
+    @property
+    def needs_pixels(self) -> bool:
+        return self.painter is not None or self.options.save_crop
 
     def _stem(self, frame: Frame) -> str:
         stem = self.paths[frame.source].stem
@@ -68,20 +81,28 @@ class Outputs:
     def record(self, frame: Frame, rows: Rows) -> None:
         assert frame.prepared
         self.frame_count, self.box_count = self.frame_count + 1, self.box_count + len(rows)
+        if self.options.track and frame.of_video:
+            frame.track_ids = self._tracker_for(frame.source, frame.of_video)(rows)
         if self.sinks:
-            for record in records(frame.source.shown, frame.number, rows, self.names):
+            for found in Detections.of(rows, self.names, track_id=frame.track_ids):
                 for sink in self.sinks:
-                    sink(record)
+                    sink({"source": frame.source.shown, "frame": frame.number} | found.as_record())
         if self.options.save_txt:
             path = self.folder / "labels" / f"{self._stem(frame)}.txt"
             write_yolo_text(path, rows, frame.prepared.size, self.options.save_conf)
 
     def draw(self, frame: Frame, rows: Rows) -> None:
-        if not self.painter:
+        if not self.needs_pixels:
             return
         pixels = read_image(frame.source.address) if frame.pixels is None else frame.pixels
+        if self.options.save_crop:
+            for number, row in enumerate(rows, 1):
+                folder = self.folder / "crops" / self._crop_folders[int(row[5])].removesuffix(".d")
+                write_image(folder / f"{self._stem(frame)}_{number}.jpg", crop(pixels, row))
+        if not self.painter:
+            return
         frame.pixels = np.require(pixels, requirements="W")
-        self.painter.draw(frame.pixels, rows)
+        self.painter.draw(frame.pixels, rows, track_ids=frame.track_ids)
         if self.options.nosave:
             return
         if frame.of_video:
@@ -98,3 +119,22 @@ class Outputs:
             closer, path = self.files.enter_context(ExitStack()), Path(self.paths[source]).with_suffix(".mp4")
             self._videos[source] = closer.enter_context(writing_video(path, first)), closer
         return self._videos[source][0]
+
+    def _tracker_for(self, source: Source, first: "VideoFrame") -> Tracker:
+        if source not in self._trackers:
+            self._finish_tracking([one for one in self._trackers if one.kind == "video"])
+            self._trackers[source] = Tracker(1 / first.duration, self.options.conf_thres or Suppression.conf_thres)
+        return self._trackers[source]
+
+    def _finish_tracking(self, sources: list[Source] | None = None) -> None:
+        for source in list(self._trackers) if sources is None else sources:
+            counts = sorted(self._trackers.pop(source).counts().items())
+            self.counts[source.shown] = {self.names[cls]: count for cls, count in counts}
+        if sources is None and self.options.track:
+            write_json(self.folder / "counts.json", self.counts)
+
+
+def _as_file_name(name: str) -> str:
+    """A class may be called `../x` or `con`."""
+    safe = re.sub(r"[^\w +-]", "_", name).strip()[:60]
+    return safe if safe and not re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", safe, re.IGNORECASE) else f"{safe}_"

@@ -1,8 +1,6 @@
 """Detections as YOLO text, JSON and CSV. JSON and CSV are streamed, so a long video takes no more memory."""
 
-import csv
 import json
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +10,7 @@ import numpy as np
 
 from repyolo.utils.nms import Rows
 from repyolo.utils.system.files import atomic_path, write_text
+from repyolo.utils.system.spreadsheets import csv_file
 
 Record = dict[str, Any]
 Sink = Callable[[Record], object]
@@ -31,18 +30,6 @@ def write_class_list(folder: Path, names: list[str]) -> None:
     write_text(folder / "classes.txt", "".join(" ".join(name.splitlines()) + "\n" for name in names))
 
 
-def records(source: str, frame: int, rows: Rows, names: list[str]) -> Iterator[Record]:
-    for *corners, confidence, cls in rows.tolist():
-        yield {
-            "source": source,
-            "frame": frame,
-            "xyxy": [round(value, 2) for value in corners],
-            "confidence": round(confidence, 5),
-            "class_id": int(cls),
-            "class_name": names[int(cls)],
-        }
-
-
 @contextmanager
 def json_sink(path: Path) -> Iterator[Sink]:
     with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
@@ -58,20 +45,9 @@ def json_sink(path: Path) -> Iterator[Sink]:
         file.write("\n]\n")
 
 
-def as_text(cell: str) -> str:
-    """Keep a spreadsheet from taking a name for a formula, a number or a date."""
-    return "'" + cell if re.match(r"\s*[=+\-@]|[\t\r]|\d[\d.,/:eE+% -]*$", cell) else cell
-
-
 @contextmanager
-def csv_sink(path: Path) -> Iterator[Sink]:
-    # The byte-order mark is how Excel knows that this is UTF-8.
-    with (
-        atomic_path(path) as scratch,
-        scratch.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
-    ):
-        table = csv.writer(file)
-        table.writerow(["source", "frame", "x1", "y1", "x2", "y2", "confidence", "class_id", "class_name"])
-        yield lambda r: table.writerow(
-            [as_text(r["source"]), r["frame"], *r["xyxy"], r["confidence"], r["class_id"], as_text(r["class_name"])]
-        )
+def csv_sink(path: Path, tracks: bool) -> Iterator[Sink]:
+    columns = ["confidence", "class_id", "class_name", *(["track_id"] if tracks else [])]
+    with csv_file(path) as write:
+        write(["source", "frame", "x1", "y1", "x2", "y2", *columns])
+        yield lambda record: write([record["source"], record["frame"], *record["xyxy"], *map(record.get, columns)])

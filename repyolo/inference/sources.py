@@ -19,6 +19,7 @@ VIDEO_SUFFIXES = (
     ".m2ts", ".m2v", ".3gp", ".3g2", ".asf", ".ogv", ".mxf", ".vob", ".dv", ".f4v", ".qt", ".h264", ".264", ".h265",
     ".265", ".hevc", ".mjpeg", ".mjpg", ".y4m", ".dav", ".rm", ".rmvb",
 )  # fmt: skip
+USUAL_RATE = 30  # frames a second, where a source does not say
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ def find_sources(written: Sequence[str]) -> list[Source]:
 
 def _file(path: str) -> Source:
     return Source(path, "video" if path.lower().endswith(VIDEO_SUFFIXES) else "image")
+
+
+def as_source(text: str) -> Source:
+    return Source(text, "live") if _is_live(text) else _file(text)
 
 
 def _is_live(text: str) -> bool:

@@ -12,13 +12,12 @@ import av
 import cv2
 import numpy as np
 
-from repyolo.inference.sources import Source
+from repyolo.inference.sources import USUAL_RATE, Source
 from repyolo.utils.images import Pixels
 from repyolo.utils.system.errors import UserError
 from repyolo.utils.system.files import atomic_path
 
 STREAM_TIMEOUT_SECONDS = 20
-USUAL_RATE = 30
 TICK = Fraction(1, 60_000)  # divides the frames of all common rates; MPEG-4 allows none finer
 
 
@@ -29,10 +28,10 @@ class VideoFrame(NamedTuple):
     pixels: Pixels
 
 
-def read_video(source: Source) -> Iterator[VideoFrame]:
-    """RGB frames. A live source gives its newest, so that a slow model does not fall ever further behind."""
+def read_video(source: Source, stride: int = 1) -> Iterator[VideoFrame]:
+    """Every `stride`-th frame, in RGB. A live source gives its newest, so that a slow model keeps up."""
     if source.is_camera:
-        return _newest(_camera_frames(source))
+        return _newest(_camera_frames(source, stride))
     try:
         container = av.open(source.address, timeout=STREAM_TIMEOUT_SECONDS)
     except (av.FFmpegError, ValueError) as error:  # its message would repeat the address, password and all
@@ -42,11 +41,11 @@ def read_video(source: Source) -> Iterator[VideoFrame]:
     if not container.streams.video:
         container.close()
         raise UserError(f"{source.shown}: it holds no video.")
-    frames = _decoded_frames(container, source)
+    frames = _decoded_frames(container, source, stride)
     return _newest(frames) if source.kind == "live" and not container.duration else frames
 
 
-def _decoded_frames(container: Any, source: Source) -> Iterator[VideoFrame]:
+def _decoded_frames(container: Any, source: Source, stride: int) -> Iterator[VideoFrame]:
     stream = container.streams.best("video")
     stream.codec_context.thread_type = "AUTO"
     usual = 1 / float(stream.guessed_rate or stream.average_rate or USUAL_RATE)
@@ -58,8 +57,9 @@ def _decoded_frames(container: Any, source: Source) -> Iterator[VideoFrame]:
             has_time = frame.time is not None and first is not None and frame.time - first > seconds
             seconds = frame.time - first if has_time else seconds + usual
             duration = float(frame.duration * stream.time_base) if frame.duration else usual
-            pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))  # as a phone was held
-            yield VideoFrame(count, seconds, duration, np.ascontiguousarray(pixels))
+            if count % stride == 0:
+                pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))  # as a phone was held
+                yield VideoFrame(count, seconds, duration * stride, np.ascontiguousarray(pixels))
             count += 1
     if not count:
         raise UserError(f"{source.shown}: damaged: no frame could be read.")
@@ -104,15 +104,16 @@ class _Damage:
         return float(self._container.duration or 0) / av.time_base if states_length else 0.0
 
 
-def _camera_frames(source: Source) -> Iterator[VideoFrame]:
+def _camera_frames(source: Source, stride: int) -> Iterator[VideoFrame]:
     capture = cv2.VideoCapture(int(source.address)) if source.address.isdigit() else cv2.VideoCapture(source.address)
     if not capture.isOpened():
         raise UserError(f"{source.shown}: this camera cannot be opened.")
     count, started = 0, time.perf_counter()
     try:
         while (frame := capture.read()[1]) is not None:
-            pixels = np.asarray(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), np.uint8)
-            yield VideoFrame(count, time.perf_counter() - started, 1 / USUAL_RATE, pixels)
+            if count % stride == 0:
+                pixels = np.asarray(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), np.uint8)
+                yield VideoFrame(count, time.perf_counter() - started, stride / USUAL_RATE, pixels)
             count += 1
     finally:
         capture.release()

@@ -1,5 +1,6 @@
 """`train.py --check-data`: what a dataset holds, and all that is wrong with it."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +75,11 @@ def _draw(dataset: Dataset, folder: Path) -> None:
     if not len(split.boxes):
         return
     store = ImageStore(split, (SAMPLE_SIZE, SAMPLE_SIZE))
-    if samples := [painter.with_objects(pixels, store.objects(index)) for index, pixels in store.samples(SAMPLES)]:
-        write_image(folder / "samples.jpg", contact_sheet(samples))
+    if samples := store.samples(SAMPLES):
+        drawn = [painter.with_objects(pixels, store.objects(index)) for index, pixels in samples]
+        write_image(
+            folder / "samples.jpg", contact_sheet(drawn, [os.path.basename(split.files[i]) for i, _ in samples])
+        )
     fractions = split.boxes["xywh"][:, 2:] / split.sizes.max(1)[split.image_of_box, None]
     counts = np.bincount(split.boxes["cls"], minlength=len(dataset.names)).astype(float)
     draw_box_sizes(fractions, counts, painter, folder / "box_sizes.png")

@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from repyolo.training.recipe import FEW_IMAGES, Recipe, choose_recipe, is_long_r
 from repyolo.training.record import RESULTS, Progress, RunFolder
 from repyolo.training.resuming import find_last, read_last, resumed_options
 from repyolo.training.step import TrainingStep
-from repyolo.training.trainer import Trainer
+from repyolo.training.trainer import EpochCallback, Trainer
 from repyolo.utils.datasets import Dataset, load_dataset
 from repyolo.utils.datasets.archives import download_dataset
 from repyolo.utils.datasets.batches import BatchLoader, Planner, Renderer
@@ -52,7 +53,7 @@ class Start:
     knows_classes: bool = False
 
 
-def run(options: TrainOptions) -> Path:
+def run(options: TrainOptions, on_epoch: EpochCallback | None = None) -> Path:
     if not options.data and (not options.resume or options.check_data or options.evolve or options.download):
         raise UserError("--data is required. See --help.")
     if options.download and os.environ.get("LOCAL_RANK", "0") == "0":
@@ -64,18 +65,22 @@ def run(options: TrainOptions) -> Path:
     if options.evolve:
         from repyolo.training.search import search
 
-        return search(options, train)
-    return train(options)
+        return search(options, partial(train, on_epoch=on_epoch))
+    return train(options, on_epoch)
 
 
-def train(options: TrainOptions) -> Path:
+def train(options: TrainOptions, on_epoch: EpochCallback | None = None) -> Path:
     started = time.perf_counter()
     if (processes := len(gpu_numbers(options.device))) > 1 and "WORLD_SIZE" not in os.environ:
+        if on_epoch:
+            raise UserError(
+                "on_epoch cannot reach the processes that several devices start. Run your script with torchrun."
+            )
         return launch(options, processes)
     try:
         with join_ranks(options.device) as ranks, torch.random.fork_rng(devices=[]):  # the host's stream stays
             start = _resume(options, ranks) if options.resume else _begin(options, ranks)
-            _finish(start, ranks, started)
+            _finish(start, ranks, started, on_epoch)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -194,7 +199,7 @@ def build_trainer(start: Start, ranks: Ranks, started: float) -> Trainer:
     return Trainer(step, planner, loader, validation, start.folder, start.done, started)
 
 
-def _finish(start: Start, ranks: Ranks, started: float) -> None:
+def _finish(start: Start, ranks: Ranks, started: float, on_epoch: EpochCallback | None) -> None:
     trainer, folder, splits = build_trainer(start, ranks, started), start.folder, start.dataset.splits
     precision = str(trainer.step.half or torch.float32).removeprefix("torch.")
     log.info(
@@ -213,12 +218,13 @@ def _finish(start: Start, ranks: Ranks, started: float) -> None:
             remove_partials(folder.path)
             trainer.save(with_state=False)  # a kill may have fallen between last.pt and results.csv
     if start.knows_classes:
-        scores, _ = trainer.validate()
+        scores = trainer.validate().scores
         log.info(f"Before training: AP {scores.ap:.4f}, AP50 {scores.figures['ap50'] or 0:.4f}")
     painter = Painter(start.model.names) if ranks.leads and folder.options.plots else None
     if painter and not start.state:
-        draw_batch(trainer.loader.renderer[trainer.plans()[0]], painter, folder.path / "train_batch.jpg")
+        draw_batch(trainer.loader.renderer, trainer.plans()[0], painter, folder.path / "train_batch.jpg")
     try:
+        trainer.on_epoch = on_epoch
         trainer.run()
     finally:
         folder.close()

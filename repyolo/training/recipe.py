@@ -13,7 +13,7 @@ from repyolo.utils.loss import LossSettings
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError, suggest, unused_keys
 from repyolo.utils.system.files import find_shipped
-from repyolo.utils.system.yaml_files import read_yaml
+from repyolo.utils.system.yaml_files import parse_yaml, read_yaml
 
 OPTIMIZERS = ("sgd", "adamw", "muon")
 COCO_SIZED = 50_000  # training images
@@ -47,9 +47,9 @@ class Recipe(LossSettings, Augmentation):
 
 
 def read_hyp(name: str) -> dict[str, Any]:
-    """The settings in a `--hyp` file, checked and typed."""
-    path = find_shipped(name, "data")
-    written = read_yaml(path, as_text=True)
+    """The settings in a `--hyp` file, or written out in braces, checked and typed."""
+    path = "--hyp" if name.lstrip().startswith("{") else find_shipped(name, "data")
+    written = parse_yaml(name, path, as_text=True) if isinstance(path, str) else read_yaml(path, as_text=True)
     kinds = {declared.name: declared.type for declared in fields(Recipe)}
     if unused := unused_keys(written, [*kinds, "iou_t", "copy_paste"], path):
         log.warning(f"{path}: unused, since no such key is known: {', '.join(unused)}")

@@ -73,7 +73,7 @@ class RunFolder:
         """results.csv and, given the `state`, last.pt. The table is put in place only once the checkpoint is."""
         with atomic_path(self.path / "results.csv") as scratch:
             with scratch.open("w", newline="") as file:
-                table = csv.DictWriter(file, progress.history[0] if progress.history else [])
+                table = csv.DictWriter(file, progress.history[-1] if progress.history else [])
                 table.writeheader()
                 table.writerows({key: _cell(value) for key, value in row.items()} for row in progress.history)
             if state is not None:

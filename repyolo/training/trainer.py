@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from repyolo.compression.simulation import SimulatedRuntime
+from repyolo.evaluation.assessment import Assessment
 from repyolo.evaluation.scoring import Judge
 from repyolo.formats.runtimes.pytorch import TorchRuntime
 from repyolo.models.checkpoints.native import save_checkpoint
@@ -26,11 +27,12 @@ from repyolo.training.step import TrainingStep
 from repyolo.utils.datasets.batches import Batch, BatchLoader, Plan, Planner
 from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.loss import LOSS_NAMES
-from repyolo.utils.metrics import Scores
 from repyolo.utils.nms import Rows
 from repyolo.utils.system.console import log, progress
 from repyolo.utils.system.errors import JobFailed, first_few
 from repyolo.weights import load_model
+
+EpochCallback = Callable[[Row], object]
 
 MOST_SKIPS_IN_A_ROW = 25  # float16 loss scaling may skip 16 while it finds its level
 HEADING = (
@@ -57,8 +59,9 @@ class Trainer:
         self.step, self.planner, self.loader = step, planner, loader
         self.folder, self.done = folder, done
         self.options, self.recipe, self.ranks = folder.options, folder.recipe, step.ranks
-        self.judge = Judge(validation, len(step.model.names))
-        self.best_result: tuple[Scores, dict[int, Rows]] | None = None
+        self.judge = Judge(validation, step.model.names)
+        self.best_result: Assessment | None = None
+        self.on_epoch: EpochCallback | None = None
         self._started = started - done.seconds
         self._stop_asked = False
         self._skips_in_a_row = 0
@@ -80,6 +83,19 @@ class Trainer:
                 self.done.history.append(row | {"seconds": round(self.seconds, 2)})
                 self._revise_plan((self.seconds - first_second) / (self.done.epoch - first_epoch))
                 self._record_epoch()
+                if self.on_epoch and self.ranks.from_leader(
+                    self.ranks.leads and self.on_epoch(dict(self.done.history[-1])) is True
+                ):
+                    self._end_early()
+                    break
+
+    def _end_early(self) -> None:
+        """The schedule stays as it was planned, so that --resume can continue it."""
+        log.info("Stopping, as on_epoch asked.")
+        if self.done.history[-1]["ap"] is None:
+            self.done.history[-1] |= self._validate_epoch()
+        if self.ranks.leads:
+            self.save()
 
     def plans(self) -> list[Plan]:
         mosaic = self.done.epoch < round(self.done.epochs * (1 - self.recipe.close_mosaic))
@@ -118,6 +134,8 @@ class Trainer:
             "lr": rate,
             "images_per_second": remaining * self.planner.batch_size / seconds,
             "data_wait_seconds": self._waited,
+            "p": None,
+            "r": None,
         }
 
     def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -146,13 +164,13 @@ class Trainer:
         need = (1 - np.array(self.done.class_ap or 0)) ** 2 / counts
         return np.bincount(split.image_of_box, need[classes], len(split)).astype(np.float64) + 1e-12
 
-    def validate(self) -> tuple[Scores, dict[int, Rows]]:
+    def validate(self) -> Assessment:
         """Score the average. Each rank runs its share of the batches."""
         average = self.step.average.model
         self.ranks.copy_from_leader([tensor for tensor in float_state(average) if tensor.dim() == 1])
         share = self.detect(copy.deepcopy(average), (self.ranks.rank, self.ranks.count))
         found = {index: rows for part in self.ranks.gather(share) for index, rows in part.items()}
-        return self.judge.score(found), found
+        return self.judge.assess(found)
 
     def detect(self, model: Detector, shard: tuple[int, int] = (0, 1)) -> dict[int, Rows]:
         """Takes the model over."""
@@ -167,20 +185,22 @@ class Trainer:
         if best and not (has_file and digest == done.validated_on):
             done.comparable_from, done.rescored = done.epoch, None
             if has_file and self.ranks.leads:
-                scores = self.judge.score(self.detect(load_model(self.folder.best)))
+                scores = self.judge.assess(self.detect(load_model(self.folder.best))).scores
                 done.rescored = best | {"ap": scores.ap, "ap50": scores.figures["ap50"] or 0.0}
                 log.info(f"On the changed validation split, best.pt has AP {scores.ap:.4f}; it had {best['ap']:.4f}.")
             done.rescored = self.ranks.from_leader(done.rescored)
         done.validated_on = digest
 
     def _validate_epoch(self) -> Row:
-        scores, found = self.validate()
+        assessment = self.validate()
+        scores = assessment.scores
         self.done.class_ap = np.nan_to_num(scores.class_ap).tolist()
         if self.done.best is None or scores.ap >= self.done.best["ap"]:
-            self.best_result = scores, found
+            self.best_result = assessment
             if self.ranks.leads:
                 save_checkpoint(self.step.average.model, self.folder.best)
-        return {"ap": scores.ap, "ap50": scores.figures["ap50"] or 0.0}
+        rates = assessment.mean_rates
+        return {"ap": scores.ap, "ap50": scores.figures["ap50"] or 0.0, "p": rates["p"], "r": rates["r"]}
 
     def _revise_plan(self, seconds_per_epoch: float) -> None:
         done, options = self.done, self.options

@@ -6,7 +6,7 @@ import pytest
 
 import repyolo
 from repyolo import UserError
-from repyolo.evaluation import job as validation
+from repyolo.evaluation import speed
 from repyolo.shapes import NAMES
 from repyolo.utils.datasets import load_dataset, read_dataset
 from repyolo.utils.datasets.records import CROWD, DIFFICULT
@@ -17,7 +17,7 @@ from tests.helpers import SHARED, needs_shared, read_json
 
 @pytest.fixture
 def score(trained_run, monkeypatch):
-    monkeypatch.setattr(validation, "SECONDS_ALONE", 0)
+    monkeypatch.setattr(speed, "SECONDS_ALONE", 0)
     (weights,) = repyolo.export(weights=trained_run / "weights" / "best.pt", format="pt")
     return lambda data, **options: repyolo.validate(weights=weights, data=data, **options)["models"][0]
 

@@ -10,18 +10,11 @@ from pycocotools.cocoeval import COCOeval
 
 import repyolo
 from repyolo import load_model
-from repyolo.evaluation import job as validation
 from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.utils.metrics import FIGURES
 from repyolo.utils.system.timing import time_in_turns
 from tests.datasets import forms
 from tests.helpers import SHARED, history, narrow_model, needs_shared, read_json
-
-
-@pytest.fixture(autouse=True)
-def _brief_timing(monkeypatch):
-    monkeypatch.setattr(validation, "SECONDS_TO_COMPARE", 0)
-    monkeypatch.setattr(validation, "SECONDS_ALONE", 0)
 
 
 def reference_figures(annotations, results):
@@ -44,7 +37,17 @@ def test_unfused_beside_fused(best, shapes, trained_run, said):
     assert fused["params"] < unfused["params"]
     assert fused["size_mb"] < unfused["size_mb"]
     assert fused["fps"] > fused["image_to_boxes_fps"] > 0
-    for title in (*FIGURES.values(), "AP triangle", "FPS", "NMS, ms", "parameters", "size, MB", "change"):
+    for title in (
+        *FIGURES.values(),
+        "triangle",
+        "precision",
+        "GFLOPs",
+        "FPS",
+        "NMS, ms",
+        "parameters",
+        "size, MB",
+        "change",
+    ):
         assert title in said()
     assert len(Path("runs/val/exp/labels/val0000.txt").read_text().splitlines()[0].split()) == 6
     assert Path("runs/val/exp/comparison.png").exists()
@@ -108,7 +111,11 @@ def test_rivals_are_warmed_up_and_take_turns():
 
     timings = time_in_turns([job("a"), job("b")], seconds_each=0)
     assert "".join(order) == "aabb" * 7
-    assert {phase: timing.rounds for phase, timing in timings[0].items()} == {"first": 5, "second": 5, "total": 5}
+    assert {phase: len(timing.times_ms) for phase, timing in timings[0].items()} == {
+        "first": 5,
+        "second": 5,
+        "total": 5,
+    }
 
 
 def test_a_crowded_dataset_raises_the_caps_and_says_so(best, shapes, said):

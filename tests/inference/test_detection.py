@@ -138,7 +138,7 @@ def test_webcam_in_a_window_until_q(best, images, monkeypatch):
 def test_reading_stays_only_a_little_ahead(best, images, monkeypatch):
     """This is what keeps memory flat over a long video."""
     read, leads, real_read, real_record = [], [], video.read_video, Outputs.record
-    monkeypatch.setattr(video, "read_video", lambda source: (read.append(1) or frame for frame in real_read(source)))
+    monkeypatch.setattr(video, "read_video", lambda *given: (read.append(1) or one for one in real_read(*given)))
     monkeypatch.setattr(Outputs, "record", lambda *given: leads.append(len(read) - len(leads)) or real_record(*given))
     repyolo.detect(weights=best, source=write_video("long.mp4", images * 10), batch_size=4, nosave=True)
     assert len(leads) == 160

@@ -4,20 +4,12 @@ import numpy as np
 import pytest
 
 from repyolo.utils import curves
-from repyolo.utils.datasets.records import BOX, CROWD, DIFFICULT, IGNORED_REGION, ORDINARY, Split, Texts, corners_of
+from repyolo.utils.datasets.records import CROWD, DIFFICULT, IGNORED_REGION, ORDINARY, corners_of
+from repyolo.utils.matching import match
 from repyolo.utils.metrics import Caps, Scorer
+from tests.helpers import rows, split_of
 
 EVALUATORS = ["hotcoco", "pycocotools"]
-
-
-def split_of(*images):
-    boxes = np.array([(xywh, xywh[2] * xywh[3], cls, kind) for image in images for xywh, cls, kind in image], BOX)
-    ids = Texts.of([str(index) for index in range(len(images))][::-1])
-    return Split(ids, ids, np.full((len(images), 2), 400, np.int32), np.array([len(image) for image in images]), boxes)
-
-
-def rows(*detections):
-    return np.array(detections, np.float32).reshape(-1, 6)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -52,15 +44,16 @@ def test_f1_and_confusion():
     split = split_of([((0, 0, 50, 50), 0, ORDINARY), ((100, 0, 50, 50), 1, ORDINARY), ((200, 0, 50, 50), 1, ORDINARY)])
     found = [rows((0, 0, 50, 50, 0.9, 0), (100, 0, 150, 50, 0.7, 0), (0, 200, 50, 250, 0.4, 1))]
     np.testing.assert_allclose(
-        curves.f1_curves(found, split, 3)[[100, 160, 190]], [[2 / 3, 0, np.nan], [1, 0, np.nan], [0, 0, np.nan]]
+        curves.rates(match(found, split, 3, 100)).f1[[100, 160, 190]],
+        [[2 / 3, 0, np.nan], [1, 0, np.nan], [0, 0, np.nan]],
     )
-    assert curves.confusion(found, split, [0, 1], 0.3).tolist() == [[1, 1, 0], [0, 0, 1], [0, 1, 0]]
+    assert curves.confusion(match(found, split, 3, 100), [0, 1], 0.3).tolist() == [[1, 1, 0], [0, 0, 1], [0, 1, 0]]
 
 
 def test_the_advised_threshold_is_in_the_middle_of_a_plateau():
     split = split_of([((10, 10, 50, 50), 0, ORDINARY)])
     found = [rows([10, 10, 60, 60, 0.9, 0], [200, 200, 250, 250, 0.1, 0])]
-    assert curves.best_threshold(curves.f1_curves(found, split, 1)[:, 0]) == pytest.approx(0.5, abs=0.01)
+    assert curves.best_threshold(curves.rates(match(found, split, 1, 100)).f1[:, 0]) == pytest.approx(0.5, abs=0.01)
 
 
 def grid(count, classes=1):
@@ -106,4 +99,5 @@ def test_detections_in_an_ignored_region_count_for_nothing():
 
 def test_no_threshold_is_advised_when_nothing_was_found():
     split = split_of([((10, 10, 50, 50), 0, ORDINARY)])
-    assert curves.best_threshold(curves.f1_curves([rows([200, 200, 250, 250, 0.1, 0])], split, 1)[:, 0]) is None
+    matches = match([rows([200, 200, 250, 250, 0.1, 0])], split, 1, 100)
+    assert curves.best_threshold(curves.rates(matches).f1[:, 0]) is None

@@ -13,6 +13,11 @@ from repyolo.utils.system.download import download, partial_path
 from repyolo.utils.system.errors import UserError
 from repyolo.utils.system.files import atomic_path, find_shipped
 
+_COCO_LABELS = {  # archives that are not named for what they hold
+    "annotations_trainval2017": "instances_train2017.json",
+    "image_info_test2017": "image_info_test-dev2017.json",
+}
+
 
 def download_dataset(name: str | Path) -> None:
     """Unpack each archive into the YAML's `path`. Files that are already there are never replaced."""
@@ -30,7 +35,7 @@ def download_dataset(name: str | Path) -> None:
         archive = root / ".downloads" / Path(urlparse(url).path).name
         done = archive.with_suffix(".unpacked")
         started = archive.exists() or partial_path(archive).exists()
-        already_had = not started and any((root / parent / archive.stem).is_dir() for parent in (".", "images"))
+        already_had = not started and _is_unpacked(archive.stem, root)
         if done.exists() or already_had:
             continue
         if not archive.exists():
@@ -39,6 +44,13 @@ def download_dataset(name: str | Path) -> None:
         _unpack(archive, root)
         done.touch()
         archive.unlink()
+
+
+def _is_unpacked(name: str, root: Path) -> bool:
+    """Whether the user has an archive's contents from elsewhere."""
+    if name in _COCO_LABELS:
+        return (root / "annotations" / _COCO_LABELS[name]).is_file()
+    return any((root / parent / name).is_dir() for parent in (".", "images"))
 
 
 def _unpack(archive: Path, root: Path) -> None:

@@ -60,11 +60,10 @@ def first_few(items: Iterable[object], limit: int = 5) -> str:
     return ", ".join(texts[:limit]) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
 
 
-def need(module: str, extra: str) -> ModuleType:
+def need(module: str, extra: str, then: str = "") -> ModuleType:
     """Import an optional dependency, or say how to get it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(
-            f'{error.name} is not installed. In a clone of repyolo, run: pip install ".[{extra}]"'
-        ) from error
+        command = f'pip install ".[{extra}]"' + (f" && {then}" if then else "")
+        raise UserError(f"{error.name} is not installed. In a clone of repyolo, run: {command}") from error

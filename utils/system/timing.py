@@ -15,17 +15,16 @@ FEWEST_ROUNDS, MOST_ROUNDS = 5, 300
 
 @dataclass(frozen=True)
 class Timing:
-    median_ms: float
-    spread_ms: float  # the interquartile range
-    rounds: int
+    times_ms: list[float]  # of each round
 
-    @staticmethod
-    def of(milliseconds: Sequence[float]) -> "Timing":
-        low, median, high = np.percentile(milliseconds, [25, 50, 75]).tolist()
-        return Timing(median, high - low, len(milliseconds))
+    @property
+    def median_ms(self) -> float:
+        return float(np.median(self.times_ms))
 
-    def __str__(self) -> str:
-        return f"{self.median_ms:.2f} ±{self.spread_ms / 2:.2f}"
+    def summary(self) -> dict[str, float]:
+        """The spread is the interquartile range."""
+        low, high = np.percentile(self.times_ms, [25, 75]).tolist()
+        return {"median_ms": self.median_ms, "spread_ms": high - low, "rounds": len(self.times_ms)}
 
 
 def time_in_turns(jobs: Sequence[Job], seconds_each: float) -> list[dict[str, Timing]]:
@@ -44,4 +43,4 @@ def time_in_turns(jobs: Sequence[Job], seconds_each: float) -> list[dict[str, Ti
                 phases.setdefault(phase, []).append(1000 * (now - last))
                 last = now
             phases.setdefault("total", []).append(1000 * (last - started))
-    return [{phase: Timing.of(times) for phase, times in phases.items()} for phases in samples]
+    return [{phase: Timing(times) for phase, times in phases.items()} for phases in samples]

@@ -14,7 +14,11 @@ MAX_VALUES = 200_000  # with every alias expanded
 
 def read_yaml(path: Path, as_text: bool = False) -> dict[Any, Any]:
     """Read a mapping. With `as_text` every scalar stays as typed, so that classes may be called `no` or `007`."""
-    text = read_text(path, MAX_BYTES)
+    return parse_yaml(read_text(path, MAX_BYTES), path, as_text)
+
+
+def parse_yaml(text: str, path: object, as_text: bool = False) -> dict[Any, Any]:
+    """`path` is what errors name."""
     try:
         loader = (yaml.BaseLoader if as_text else yaml.SafeLoader)(text)
         root = loader.get_single_node()
@@ -34,7 +38,7 @@ def read_yaml(path: Path, as_text: bool = False) -> dict[Any, Any]:
     return content
 
 
-def _check_tree(root: yaml.Node, path: Path) -> None:
+def _check_tree(root: yaml.Node, path: object) -> None:
     """Refuse runaway aliases, and repeated keys, of which PyYAML would silently keep the last."""
     pending, count = [root], 0
     while pending:

@@ -36,6 +36,10 @@ class Runtime(ABC):
         """What `forward` gave, as an array."""
         return np.asarray(output)
 
+    def describe(self) -> str:
+        """What really runs, for a table of timings."""
+        return f"{self.precision} {self.device}"
+
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the device."""
 

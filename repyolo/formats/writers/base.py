@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from repyolo.formats.agreement import probe_images
 from repyolo.formats.metadata import Metadata
 from repyolo.formats.runtimes.base import as_input
+from repyolo.models.cost import count_gflops, count_layers
 from repyolo.models.detector import Detector
 from repyolo.models.heads import decode
 from repyolo.models.rewrites import fold_input, ungroup
@@ -66,6 +67,8 @@ class Export:
             Metadata.of(model),
             width=size[0],
             height=size[1],
+            gflops=count_gflops(model, size),
+            layers=count_layers(model),
             any_size=options.dynamic,
             batch_size=None if options.dynamic or options.dynamic_batch else options.batch_size,
             layout=nms or options.layout,
