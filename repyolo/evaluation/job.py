@@ -17,7 +17,7 @@ from repyolo.options import ValOptions
 from repyolo.utils.datasets import Dataset, load_dataset
 from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.datasets.names import match_classes
-from repyolo.utils.intervals import FEWEST_IMAGES, Resampling, change_interval
+from repyolo.utils.intervals import FEWEST_IMAGES, Resampling
 from repyolo.utils.metrics import FIGURES, Caps, Scorer, coco_results
 from repyolo.utils.nms import Rows, Suppression
 from repyolo.utils.system.console import log
@@ -178,7 +178,7 @@ def _add_intervals(rows: list[dict[str, Any]], assessments: list[Assessment]) ->
     first, *others = (resampling.aps(assessment.matches) for assessment in assessments)
     for row, own in zip(rows[1:], others, strict=True):
         for key, levels in (("ap", slice(None)), ("ap50", slice(0, 1)), ("ap75", slice(5, 6))):
-            interval = change_interval(first[levels].mean(0), own[levels].mean(0), row[key] - rows[0][key])
+            interval = resampling.interval(first[levels].mean(0), own[levels].mean(0), row[key] - rows[0][key])
             row["intervals"][key] = list(interval)
 
 

@@ -71,7 +71,8 @@ def write_report(results: dict[str, Any], assessments: list[Assessment], folder:
 
 def _template() -> jinja2.Template:
     def shortened(value: Any) -> Any:
-        is_long = isinstance(value, str) and len(value) > LONGEST_TEXT and not value.startswith("data:image/")
+        is_text = type(value) is str  # not markup, as a macro gives
+        is_long = is_text and len(value) > LONGEST_TEXT and not value.startswith("data:image/")
         return f"{value[: LONGEST_TEXT // 2]}…{value[-LONGEST_TEXT // 2 :]}" if is_long else value
 
     settings: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": jinja2.StrictUndefined}

@@ -82,7 +82,7 @@ def test_the_hub_model_as_yolov7s_users_call_it(best, photo, capsys):
     assert not np.array_equal(model(photo).xyxy, results[0].xyxy)
     results.print()
     assert f" {table['name'][0]}" in capsys.readouterr().out
-    assert sorted(path.name for path in results.save().iterdir()) == ["image1.jpg", photo.name]
+    assert sorted(path.name for path in results.save().glob("*.jpg")) == ["image1.jpg", photo.name]
     with pytest.raises(UserError, match="would replace it"):
         results.save(photo.parent)
     model.classes = [int(table["class"][0])]

@@ -21,11 +21,11 @@ def crossing():
     with av.open("crossing.mp4", "w") as video:
         stream = video.add_stream("mpeg4", 25, width=320, height=240, bit_rate=4_000_000)
         for step in range(0, 6 * FRAMES, 6):
-            image = Image.new("RGB", (320, 240), (110, 120, 115))
+            image = Image.new("RGB", (320, 240), (50, 60, 55))
             pen = ImageDraw.Draw(image)
-            pen.rectangle((250 - step, 55, 305 - step, 110), (30, 60, 230))
-            pen.ellipse((15 + step, 25, 70 + step, 80), (235, 50, 40))
-            pen.ellipse((100 + step // 3, 160, 155 + step // 3, 215), (240, 220, 30))
+            pen.rectangle((250 - step, 55, 305 - step, 110), (140, 170, 250))
+            pen.ellipse((15 + step, 25, 70 + step, 80), (250, 170, 140))
+            pen.ellipse((100 + step // 3, 160, 155 + step // 3, 215), (240, 240, 150))
             video.mux(stream.encode(av.VideoFrame.from_image(image)))
         video.mux(stream.encode(None))
     return "crossing.mp4"

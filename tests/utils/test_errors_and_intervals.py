@@ -71,12 +71,12 @@ def simulated(random, images, kinds=(ORDINARY,)):
     return split_of(*objects), found
 
 
-def test_the_area_that_is_resampled_is_cocos_ap():
+def test_what_is_resampled_is_cocos_ap():
     split, (found, _) = simulated(np.random.default_rng(0), 300, [ORDINARY] * 5 + [CROWD, DIFFICULT])
     as_it_is = intervals.Resampling(len(split), len(split.boxes)).aps(match(found, split, 2, 100))[:, 0]
     figures = Scorer(split, 2)(found).figures
     expected = [figures["ap"], figures["ap50"], figures["ap75"]]
-    assert [as_it_is.mean(), as_it_is[0], as_it_is[5]] == pytest.approx(expected, abs=0.005)
+    assert [as_it_is.mean(), as_it_is[0], as_it_is[5]] == pytest.approx(expected, abs=0.001)
 
 
 @pytest.mark.parametrize("most_blocks", [256, 25])
@@ -91,7 +91,7 @@ def test_intervals_of_ap_hold_the_truth_about_95_times_in_100(most_blocks, monke
         split, detections = simulated(random, 50)
         resampling = intervals.Resampling(len(split), len(split.boxes))
         first, second = (resampling.aps(match(found, split, 2, 100)).mean(0) for found in detections)
-        low, high = intervals.change_interval(first, second, second[0] - first[0])
+        low, high = resampling.interval(first, second, second[0] - first[0])
         held += low <= truth <= high
     print("coverage", held / trials)
     assert 0.9 <= held / trials <= 0.99

@@ -44,10 +44,7 @@ class OnnxRuntime(ExportRuntime):
             model, self.metadata = onnx_graphs.without_nms(model), replace(self.metadata, layout="decoded")
         if self.device == "cpu":
             model = onnx_graphs.with_unsigned_activations(model)
-        # With x64quantprecision, a session cannot start once two narrow convolutions share their zero points.
-        self._session = onnxruntime.InferenceSession(
-            model.SerializeToString(), settings, providers, disabled_optimizers=["ConstantSharing"]
-        )
+        self._session = onnxruntime.InferenceSession(model.SerializeToString(), settings, providers)
 
     @cached_property
     def _without_nms(self) -> Runtime:

@@ -1,6 +1,7 @@
 """An ONNX graph in INT8, as QuantizeLinear and DequantizeLinear pairs, by ONNX Runtime's quantiser."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,6 +30,9 @@ def with_int8(model: onnx.ModelProto, export: Export) -> onnx.ModelProto:
     head = head_convolutions(model.graph, export)
     hidden = [node for node in body if node.op_type == "Conv" and node.output[0] not in head]
     rounded = {node.name for number, node in enumerate(hidden) if number not in export.metadata.float_layers}
+    # Without VNNI, ONNX Runtime cannot open a graph in which two convolutions share one rounded kernel.
+    uses = Counter(node.input[1] for node in hidden)
+    rounded -= {node.name for node in hidden if uses[node.input[1]] > 1}
     balance_kernels(model.graph, (node for node in hidden if node.name in rounded))
     # What follows a rounded convolution stays in integers with it, up to the next convolution.
     integers = set[str]()
