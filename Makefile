@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/installed $(DEMO)/shapes/data.yaml
 	$(BIN)/python train.py --data $(DEMO)/shapes --img-size 256 --epochs 16 --project $(DEMO) --name train --exist-ok
@@ -11,6 +11,9 @@ demo: .venv/installed $(DEMO)/shapes/data.yaml
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+gpu-check: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu_check
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -97,8 +97,18 @@ class Conv2d(nn.Conv2d):
         return super().forward(input)
 
 
+class BatchNorm2d(nn.BatchNorm2d):
+    """`nn.BatchNorm2d` counts its batches, which costs a GPU a launch and is needed only without a momentum."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.momentum is None or not (self.training and self.track_running_stats):
+            return super().forward(input)
+        statistics = self.running_mean, self.running_var
+        return F.batch_norm(input, *statistics, self.weight, self.bias, True, self.momentum, self.eps)
+
+
 def batch_norm(channels: int) -> nn.BatchNorm2d:
-    return nn.BatchNorm2d(channels, eps=1e-3, momentum=0.03)  # YOLOv7's values
+    return BatchNorm2d(channels, eps=1e-3, momentum=0.03)  # YOLOv7's values
 
 
 class Conv(nn.Module):

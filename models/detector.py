@@ -13,6 +13,7 @@ from repyolo.models.fusion import STAGES
 from repyolo.models.graph import build_layers
 from repyolo.models.heads import Detect
 from repyolo.models.widths import apply_widths
+from repyolo.utils.system.machine import memory_format
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -69,8 +70,8 @@ class Detector(nn.Module):
         return sum(parameter.numel() for parameter in self.parameters())
 
     def place(self, device: torch.device) -> "Detector":
-        """Move to the device, channels-last, but for any block whose code cannot take that."""
-        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        """Move to the device, in the layout that suits it, but for any block whose code cannot take that."""
+        self.to(device, memory_format=memory_format(device))  # type: ignore[call-overload]
         for _, block, study in foreign_blocks(self):
             if not study.takes_channels_last:
                 block.to(memory_format=torch.contiguous_format)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from repyolo.models.common import Conv, RepConv, fold_batch_norm, with_weights
+from repyolo.models.common import BatchNorm2d, Conv, RepConv, fold_batch_norm, with_weights
 
-NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, BatchNorm2d)
 _LINEAR_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.Linear)
 _LINEAR_FUNCTIONS = ("conv1d", "conv2d", "conv3d", "conv_transpose2d", "linear")
 _SELF_FOLDING = ("reparameterize", "switch_to_deploy", "fuse")

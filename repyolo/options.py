@@ -47,7 +47,7 @@ _NO_WANDB = "Weights & Biases is not used; runs log to results.csv, and to Tenso
 _ONE_METRIC = "there is one metric, COCO's"
 _INFERENCE_SIZE = "the longer side, or height and width (default: the model's)"
 _AUGMENT = "also run each image flipped and at smaller sizes"
-_DEVICE = "cpu, mps, or CUDA numbers such as 0 (default: CUDA if there is one)"
+_DEVICE = "cpu, mps, or CUDA numbers such as 0 (default: a GPU if there is one)"
 
 
 def value_type(declared: "Field[Any]") -> tuple[type, bool]:
@@ -153,7 +153,9 @@ class TrainOptions(RunOptions):
     weights: str = option("", "start from a checkpoint (ours, YOLOv7's or YOLOv5's), or a backbone: timm/<model>")
     hyp: str = option("", "a YAML of hyper-parameters, or one such as '{lr0: 0.01}'; they override the recipe")
     epochs: int | None = option(None, "default: 100, or 300 with YOLOv7's recipe", least=1)
-    batch_size: int | None = option(None, "over all GPUs; -1 picks what fits (default: by recipe)", "--batch", least=-1)
+    batch_size: int | None = option(
+        None, "over all GPUs; -1 picks what fits (default: up to 16 for each)", "--batch", least=-1
+    )
     img_size: list[int] | None = _img_size("for training and, if a second is given, validation (default: the model's)")
     seed: int = option(0, "of the initial weights and of augmentation", least=0)
     resume: str = option("", "continue from a last.pt (default: the latest under --project)", bare="latest")

@@ -22,7 +22,9 @@ def _rounded_output(conv: nn.Conv2d, x: Tensor, symmetric: bool) -> Tensor:
     if symmetric:
         low, high = torch.minimum(low, -high), torch.maximum(-low, high)
     step = ((high - low) / 255).clamp(min=SMALLEST_STEP)
-    x = torch.fake_quantize_per_tensor_affine(x, step, (-low / step).round().int(), 0, 255)
+    lowest = (low / step).round()
+    # torch's own fake_quantize has no kernel on MPS.
+    x = x + (x.detach() / step).round_().clamp_(lowest, lowest + 255).mul_(step).sub_(x.detach())
     return torch.conv2d(x, weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 

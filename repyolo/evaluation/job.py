@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from zipfile import ZIP_DEFLATED, ZipFile
 
 from repyolo.evaluation import speed, tables
 from repyolo.evaluation.assessment import Assessment
@@ -22,14 +23,14 @@ from repyolo.utils.metrics import FIGURES, Caps, Scorer, coco_results
 from repyolo.utils.nms import Rows, Suppression
 from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError
-from repyolo.utils.system.files import unique_names, write_json, write_text
+from repyolo.utils.system.files import atomic_path, unique_names, write_json, write_text
 from repyolo.utils.system.machine import thread_count
 from repyolo.utils.system.runs import make_run_folder, set_aside
 from repyolo.utils.system.yaml_files import read_yaml
 
 RESULTS = (
-    "results.*", "classes.csv", "report.html", "comparison.png", "*_predictions.json", "labels", "labels_*",
-    "precision_recall.png", "f1.png", "confusion_matrix.png", "val_labels.jpg", "val_predictions.jpg",
+    "results.*", "classes.csv", "report.html", "comparison.png", "*_predictions.json", "detections_*.zip",
+    "labels", "labels_*", "precision_recall.png", "f1.png", "confusion_matrix.png", "val_*.jpg",
 )  # fmt: skip
 
 
@@ -151,7 +152,6 @@ def _describe(candidate: Candidate) -> dict[str, Any]:
         "weights": candidate.weights,
         "device": runtime.device,
         "precision": runtime.precision,
-        "runs_as": runtime.describe(),
         "img_size": list(candidate.limit[::-1]),
         "params": runtime.metadata.parameters,
         "gflops": candidate.gflops,
@@ -182,6 +182,15 @@ def _add_intervals(rows: list[dict[str, Any]], assessments: list[Assessment]) ->
             row["intervals"][key] = list(interval)
 
 
+def _submission(predictions: Path, name: str) -> Path:
+    """COCO's evaluation server takes a zip that holds one file, with a name of this form."""
+    stem = f"detections_test-dev2017_{re.sub('[^A-Za-z0-9]', '', name) or 'repyolo'}_results"
+    (name,) = unique_names([f"{stem}.zip"], [one.stem.casefold() for one in predictions.parent.iterdir()])
+    with atomic_path(predictions.with_name(name)) as scratch, ZipFile(scratch, "w", ZIP_DEFLATED) as archive:
+        archive.write(predictions, f"{stem}.json")
+    return predictions.with_name(name)
+
+
 def _save_detections(scored: Scored, candidate_name: str, folder: Path, options: ValOptions) -> dict[str, str]:
     split, found, saved = scored.assessment.split, scored.assessment.found, {}
     name = re.sub(r"[^\w.-]+", "_", candidate_name).strip("_.")
@@ -189,6 +198,8 @@ def _save_detections(scored: Scored, candidate_name: str, folder: Path, options:
         path = folder / f"{name}_predictions.json"
         write_text(path, json.dumps(coco_results(found, split, scored.dataset.category_ids)))
         saved["predictions"] = str(path)
+        if not len(split.boxes):
+            saved["submission"] = str(_submission(path, name))
     if options.save_txt:
         is_main = len(options.weights) == 1 and not candidate_name.startswith(("unfused", "+"))
         labels = folder / ("labels" if is_main else f"labels_{name}")

@@ -31,15 +31,18 @@ def measure(candidates: list[Candidate], images: list[list[Pixels]], batch_sizes
     seconds = SECONDS_TO_COMPARE if len(candidates) > 1 else SECONDS_ALONE
     rows: list[dict[str, Any]] = [{"intervals": {}} for _ in candidates]
     for batch in dict.fromkeys([1, *batch_sizes]):
+        for candidate in candidates:
+            candidate.runtime.forget_shapes()
         timings = time_in_turns([_job(*one, batch) for one in zip(candidates, images, strict=True)], seconds)
         figures = {"fps": "network", "image_to_boxes_fps": "total"} if batch == 1 else {f"fps_batch_{batch}": "network"}
-        for row, own in zip(rows, timings, strict=True):
+        for row, own, candidate in zip(rows, timings, candidates, strict=True):
             for key, phase in figures.items():
                 row[key] = 1000 * batch / own[phase].median_ms
                 if own is not timings[0]:
                     row["intervals"][key] = list(speed_interval(timings[0][phase].times_ms, own[phase].times_ms))
             if batch == 1:
                 row["timings"] = {phase: timing.summary() for phase, timing in own.items()}
+                row["runs_as"] = candidate.runtime.describe()
     return rows
 
 

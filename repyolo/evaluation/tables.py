@@ -121,7 +121,7 @@ def notes(results: Results) -> list[str]:
         lines.append(f"These figures are for {caps}. COCO's are for 300 and 100.")
     if results["data"] and not any(model["classes"] for model in models):
         lines.append("These images have no labels. For COCO's evaluation server, upload:")
-        lines += [f"  {model.get('submission', model['predictions'])}" for model in models if "predictions" in model]
+        lines += [f"  {model['submission']}" for model in models if "submission" in model]
     return lines
 
 

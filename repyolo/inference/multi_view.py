@@ -19,6 +19,12 @@ class Augmented(Runtime):
         self.inner, self.metadata = inner, inner.metadata
         self.device, self.precision = inner.device, inner.precision
 
+    def forget_shapes(self) -> None:
+        self.inner.forget_shapes()
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
     def prepare(self, canvases: Canvases) -> Canvases:
         return canvases
 

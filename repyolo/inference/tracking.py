@@ -6,10 +6,12 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import NDArray
 
-from repyolo.utils.nms import Rows
+from repyolo.utils.nms import Rows, all_ious
 from repyolo.utils.system.errors import need
 
 UNCONFIRMED = -1
+FRAMES_TO_CONFIRM = 3
+SAME_OBJECT = 0.7  # as an IoU: one object that was found as two classes must not start two tracks
 
 
 def need_libraries() -> list[ModuleType]:
@@ -23,14 +25,18 @@ class Tracker:
         self._supervision, trackers = need_libraries()
         # Every detection has passed the user's threshold, so each may start a track.
         self._tracker = trackers.ByteTrackTracker(
-            frame_rate=frame_rate, track_activation_threshold=conf_thres, high_conf_det_threshold=conf_thres
+            frame_rate=frame_rate,
+            track_activation_threshold=conf_thres,
+            high_conf_det_threshold=conf_thres,
+            minimum_consecutive_frames=FRAMES_TO_CONFIRM,
         )
         self._ids: dict[int, int] = {}  # ours count from 1 in each video
         self._votes: dict[int, Counter[int]] = defaultdict(Counter)
 
     def __call__(self, rows: Rows) -> NDArray[np.int64]:
-        """The id of each detection of the next frame."""
-        given = self._supervision.Detections(rows[:, :4], confidence=rows[:, 4], data={"row": np.arange(len(rows))})
+        """The id of each detection of the next frame. They come most confident first."""
+        distinct = np.flatnonzero(~np.tril(all_ious(rows, rows) > SAME_OBJECT, -1).any(1))
+        given = self._supervision.Detections(rows[distinct, :4], confidence=rows[distinct, 4], data={"row": distinct})
         tracked, ids = self._tracker.update(given), np.full(len(rows), UNCONFIRMED)
         for row, own in zip(tracked.data.get("row", ()), tracked.tracker_id.tolist(), strict=True):
             if own >= 0:

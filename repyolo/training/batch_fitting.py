@@ -1,4 +1,4 @@
-"""Whether a batch fits in memory, and for `--batch-size -1` the largest useful one that does."""
+"""Whether a batch fits in memory, and which to take when the user names none."""
 
 import copy
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from repyolo.models.detector import Detector
 from repyolo.models.foreign import foreign_blocks
 from repyolo.options import TrainOptions
+from repyolo.training.recipe import FEW_IMAGES, Recipe
 from repyolo.utils.system.console import log
 from repyolo.utils.system.machine import free_memory, native_half
 
@@ -40,14 +41,22 @@ def _bytes_per_image(model: Detector, device: torch.device, options: TrainOption
     return max(sum(kept.values()) - weights, 1) / count_of_images * (2.25 if options.multi_scale else 1)
 
 
-def fitting_batch_size(model: Detector, device: torch.device, options: TrainOptions, images: int) -> int:
+def automatic_batch_size(images: int, is_published_recipe: bool, ranks: int, fits: int | None) -> int:
+    """Over all ranks. Each takes what `fits` or the usual, until the step would be larger than the recipe is for."""
+    if is_published_recipe:  # its loss is a sum over the images, so a larger batch is a higher rate
+        usual, most = 16, max(Recipe.nominal_batch // ranks, 8)
+    else:
+        usual, most = 8 if images < FEW_IMAGES else 16, max(max(images // FEWEST_STEPS_PER_EPOCH, 8) // ranks, 4)
+    return ranks * min(fits or usual, most)
+
+
+def fitting_batch_size(model: Detector, device: torch.device, options: TrainOptions) -> int:
     """For one rank."""
     per_image = _bytes_per_image(model, device, options)
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
     fits = int((USABLE_SHARE * free - BYTES_PER_PARAMETER * model.parameter_count()) // per_image)
-    size = max(min(fits, LARGEST[device.type], max(images // FEWEST_STEPS_PER_EPOCH, 8)), 1)
-    log.info(f"Batch size {size} per rank: an image takes {per_image / 1e6:.0f} MB, and {free / 1e9:.1f} GB is free.")
-    return size
+    log.info(f"Batch size: an image takes {per_image / 1e6:.0f} MB, and {free / 1e9:.1f} GB is free.")
+    return max(min(fits, LARGEST[device.type]), 1)
 
 
 def check_memory(model: Detector, device: torch.device, options: TrainOptions, batch_size: int) -> None:

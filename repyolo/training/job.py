@@ -14,11 +14,12 @@ from repyolo.formats.metadata import input_size
 from repyolo.models.checkpoints.native import check_round_trip, restore
 from repyolo.models.detector import Detector
 from repyolo.options import TrainOptions
-from repyolo.training.batch_fitting import check_memory, fitting_batch_size, is_out_of_memory
+from repyolo.training.batch_fitting import automatic_batch_size, check_memory, fitting_batch_size, is_out_of_memory
+from repyolo.training.launcher import launch
 from repyolo.training.model_setup import starting_model, suit_anchors
 from repyolo.training.pictures import draw_batch, draw_results
-from repyolo.training.ranks import Ranks, join_ranks, launch
-from repyolo.training.recipe import FEW_IMAGES, Recipe, choose_recipe, is_long_run, read_hyp
+from repyolo.training.ranks import Ranks, join_ranks
+from repyolo.training.recipe import Recipe, choose_recipe, is_long_run, read_hyp
 from repyolo.training.record import RESULTS, Progress, RunFolder
 from repyolo.training.resuming import find_last, read_last, resumed_options
 from repyolo.training.step import TrainingStep
@@ -56,7 +57,7 @@ class Start:
 def run(options: TrainOptions, on_epoch: EpochCallback | None = None) -> Path:
     if not options.data and (not options.resume or options.check_data or options.evolve or options.download):
         raise UserError("--data is required. See --help.")
-    if options.download and os.environ.get("LOCAL_RANK", "0") == "0":
+    if options.download and "WORLD_SIZE" not in os.environ:
         download_dataset(options.data)
     if options.check_data:
         from repyolo.training.data_check import check_data
@@ -77,6 +78,7 @@ def train(options: TrainOptions, on_epoch: EpochCallback | None = None) -> Path:
                 "on_epoch cannot reach the processes that several devices start. Run your script with torchrun."
             )
         return launch(options, processes)
+    hosts_setting = torch.backends.cudnn.benchmark
     try:
         with join_ranks(options.device) as ranks, torch.random.fork_rng(devices=[]):  # the host's stream stays
             start = _resume(options, ranks) if options.resume else _begin(options, ranks)
@@ -87,10 +89,14 @@ def train(options: TrainOptions, on_epoch: EpochCallback | None = None) -> Path:
         raise UserError(
             "Out of memory. Lower --batch-size (-1 picks what fits) or --img-size, or choose a smaller --cfg."
         ) from error
+    finally:
+        torch.backends.cudnn.benchmark = hosts_setting
     return start.folder.path
 
 
 def _dataset(options: TrainOptions) -> Dataset:
+    if options.download and "WORLD_SIZE" in os.environ:  # only now can the other ranks wait for it
+        download_dataset(options.data)
     dataset = load_dataset(options.data)
     return dataset.as_one_class() if options.single_cls else dataset
 
@@ -120,10 +126,10 @@ def _begin(options: TrainOptions, ranks: Ranks) -> Start:
         raise UserError(f"--img-size: this model needs at least {2 * model.stride} to train.")
     images = len(dataset.splits["train"])
     epochs = options.epochs or (QAT_EPOCHS if options.qat else 300 if is_long_run(images, hyp) else 100)
-    usual = 8 if images < FEW_IMAGES and not is_long_run(images, hyp) else 16
-    batch_size = usual + -usual % ranks.count if options.batch_size is None else options.batch_size
-    if batch_size == -1:
-        batch_size = min(ranks.gather(fitting_batch_size(model, ranks.device, options, images))) * ranks.count
+    batch_size = options.batch_size
+    if batch_size is None or batch_size == -1:
+        fits = min(ranks.gather(fitting_batch_size(model, ranks.device, options))) if batch_size else None
+        batch_size = automatic_batch_size(images, is_long_run(images, hyp), ranks.count, fits)
     settled = replace(options, epochs=epochs, batch_size=batch_size, img_size=[model.img_size, val_size])
     _check_batch_size(batch_size, ranks)
     check_memory(model, ranks.device, options, batch_size // ranks.count)
@@ -195,7 +201,8 @@ def build_trainer(start: Start, ranks: Ranks, started: float) -> Trainer:
         for split, size in zip(("train", "val"), options.img_size, strict=True)
     )
     planner = Planner(training, options.batch_size, start.model.stride, options.seed, options.rect, options.multi_scale)
-    loader = BatchLoader(Renderer(training, recipe), _workers(options, ranks), pinned=ranks.device.type == "cuda")
+    workers, is_pinned = _workers(options, ranks), ranks.device.type == "cuda"
+    loader = BatchLoader(Renderer(training, recipe), workers, is_pinned, planner.batch_bytes(ranks.count))
     return Trainer(step, planner, loader, validation, start.folder, start.done, started)
 
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,36 +33,62 @@ class Muon(torch.optim.Optimizer):
         for kernel in group["params"]:
             if kernel.grad is not None:  # a block may hold a layer that it does not use
                 by_shape.setdefault(kernel.shape, []).append(kernel)
-        for shape, kernels in by_shape.items():
-            gradients = torch.stack([kernel.grad.permute(0, 2, 3, 1) for kernel in kernels])  # type: ignore[union-attr]
-            velocity = self.state[kernels[0]].setdefault("velocity", torch.zeros_like(gradients))
-            velocity.lerp_(gradients, 1 - group["momentum"])
-            updates = _orthogonal(gradients.lerp_(velocity, group["momentum"]).flatten(2))
-            updates = updates.reshape(gradients.shape).permute(0, 1, 4, 2, 3)
-            size = 0.2 * math.sqrt(max(shape[0], shape[1:].numel()))
-            foreach("mul_", kernels, 1 - group["lr"] * group["weight_decay"])
-            foreach("add_", kernels, updates.unbind(), alpha=-group["lr"] * size)
+        if not by_shape:
+            return
+        # Kernels of one shape are stacked, and all else is done to every stack at once, since a GPU pays by the launch.
+        kernels = [kernel for alike in by_shape.values() for kernel in alike]
+        stacks = [alike[0].new_empty(len(alike), *alike[0].permute(0, 2, 3, 1).shape) for alike in by_shape.values()]
+        foreach("copy_", _as_kernels(stacks), [kernel.grad for kernel in kernels])
+        velocities = [self._velocity(alike[0], stack) for alike, stack in zip(by_shape.values(), stacks, strict=True)]
+        foreach("lerp_", velocities, stacks, 1 - group["momentum"])
+        foreach("lerp_", stacks, velocities, group["momentum"])
+
+        matrices = _orthogonal([stack.flatten(2) for stack in stacks])
+        foreach("mul_", matrices, [0.2 * math.sqrt(max(one.shape[1:])) for one in matrices])
+        updates = [one.contiguous().view_as(stack) for one, stack in zip(matrices, stacks, strict=True)]
+        foreach("mul_", kernels, 1 - group["lr"] * group["weight_decay"])
+        foreach("add_", kernels, _as_kernels(updates), alpha=-group["lr"])
+
+    def _velocity(self, first_kernel: Tensor, stack: Tensor) -> Tensor:
+        state = self.state[first_kernel]
+        if "velocity" not in state:
+            state["velocity"] = torch.zeros_like(stack)
+        return cast(Tensor, state["velocity"])
 
 
-def _orthogonal(matrices: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which push every singular value of each block of rows towards 1.
+def _as_kernels(stacks: list[Tensor]) -> list[Tensor]:
+    return [kernel for stack in stacks for kernel in stack.permute(0, 1, 4, 2, 3)]
 
-    Each multiplies X by a polynomial of X X^T. Kernels are wide, so the steps run on that small square instead.
-    """
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    shape = x.shape
-    rows = max(count for count in range(1, MOST_ROWS + 1) if shape[1] % count == 0)
-    x = x.reshape(-1, rows, shape[2])
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    gram, factors = x @ x.mT, list[Tensor]()
+
+def _orthogonal(stacks: list[Tensor]) -> list[Tensor]:
+    """Each matrix, or its transpose if it is tall, with every singular value of each block of rows pushed towards 1."""
+    wides = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
+    heights = [max(rows for rows in range(1, MOST_ROWS + 1) if wide.shape[1] % rows == 0) for wide in wides]
+    blocks = [wide.reshape(-1, rows, wide.shape[2]) for wide, rows in zip(wides, heights, strict=True)]
+
+    def corners(squares: Tensor) -> list[Tensor]:
+        parts = squares.split([len(block) for block in blocks])
+        return [part[:, :rows, :rows] for part, rows in zip(parts, heights, strict=True)]
+
+    grams = blocks[0].new_zeros(sum(map(len, blocks)), max(heights), max(heights))  # rows of zeros change nothing
+    for block, gram in zip(blocks, corners(grams), strict=True):
+        gram.baddbmm_(block, block.mT)
+    factors = zip(corners(_newton_schulz(grams)), blocks, wides, strict=True)
+    results = [(factor @ block).view(wide.shape) for factor, block, wide in factors]
+    return [one if one.shape == stack.shape else one.mT for one, stack in zip(results, stacks, strict=True)]
+
+
+def _newton_schulz(gram: Tensor) -> Tensor:
+    """From X X^T, the matrix that does five steps to X. Each multiplies X by a polynomial of that small square."""
+    squared_norm = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None].clamp(min=1e-24)
+    gram, factors = gram / squared_norm, list[Tensor]()
     for _ in range(5):
         if factors:
             gram = factors[-1] @ gram @ factors[-1]
         factors.append(torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315))
         factors[-1].diagonal(dim1=1, dim2=2).add_(3.4445)
-    result: Tensor = (functools.reduce(torch.matmul, factors[::-1]) @ x).view(shape)
-    return result.mT if tall else result
+    product: Tensor = functools.reduce(torch.matmul, factors[::-1])
+    return product * squared_norm.rsqrt()
 
 
 def make_optimizers(model: Detector, recipe: Recipe, images_per_step: int) -> list[Any]:

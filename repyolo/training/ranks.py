@@ -1,25 +1,23 @@
-"""Training on several processes, with torchrun and DistributedDataParallel."""
+"""Training on several processes, with DistributedDataParallel."""
 
 import os
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import repyolo
-from repyolo.options import TrainOptions, flag_name
-from repyolo.training.resuming import find_last
 from repyolo.utils.system.errors import JobFailed
 from repyolo.utils.system.machine import select_device
 
 Value = TypeVar("Value")
+
+MEETING_PLACE = "REPYOLO_STORE"  # names a file; without it, ranks meet as torchrun has arranged
+LONGEST_WAIT = timedelta(days=2)  # for a rank that downloads or indexes
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Ranks:
     device: torch.device
     rank: int = 0
     count: int = 1
+    patient: Any = None  # the group that carries Python objects: on the CPU, and free of NCCL's ten-minute limit
 
     @property
     def leads(self) -> bool:
@@ -37,13 +36,13 @@ class Ranks:
     def gather(self, value: Value) -> list[Value]:
         values: list[Any] = [value] * self.count
         if self.count > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.patient)
         return values
 
     def from_leader(self, value: Value) -> Value:
         values = [value]
         if self.count > 1:
-            dist.broadcast_object_list(values)
+            dist.broadcast_object_list(values, 0, self.patient)
         return values[0]
 
     def mean(self, tensor: Tensor) -> Tensor:
@@ -70,44 +69,19 @@ class Ranks:
 def join_ranks(device_name: str) -> Iterator[Ranks]:
     count = int(os.environ.get("WORLD_SIZE", "1"))
     device = select_device(device_name, int(os.environ.get("LOCAL_RANK", "0")))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     if count == 1:
         yield Ranks(device)
         return
-    dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
+    meeting: dict[str, Any] = {"rank": int(os.environ["RANK"]), "world_size": count}
+    if MEETING_PLACE in os.environ:
+        meeting["store"] = dist.FileStore(os.environ[MEETING_PLACE], count)  # type: ignore[attr-defined]
+    dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo", **meeting)
     try:
-        yield Ranks(device, dist.get_rank(), count)
+        yield Ranks(device, dist.get_rank(), count, dist.new_group(backend="gloo", timeout=LONGEST_WAIT))
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or "gloo" in str(error):
             raise JobFailed("Contact with another rank was lost. Continue with --resume.") from error
         raise
     dist.destroy_process_group()
-
-
-def as_arguments(options: TrainOptions) -> list[str]:
-    arguments = []
-    for name, value in options.changed().items():
-        if isinstance(value, bool):
-            arguments.append(flag_name(name if value else f"no_{name}"))
-        else:
-            arguments += [flag_name(name), *map(str, value if isinstance(value, list) else [value])]
-    return arguments
-
-
-def launch(options: TrainOptions, processes: int) -> Path:
-    """Run this job again under torchrun, once for each GPU, and return the run's folder."""
-    select_device(options.device)  # refuse a missing GPU once, and not once per rank
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
-    search_path = [str(Path(repyolo.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
-    with subprocess.Popen(
-        [*torchrun, "-m", "--", "repyolo", "train", *as_arguments(options)], env=environment
-    ) as ranks:
-        try:
-            ranks.wait()
-        except BaseException:  # a signal to this process alone; each rank saves and ends once torchrun passes it on
-            ranks.terminate()
-            ranks.wait()
-            raise
-    if ranks.returncode:
-        raise JobFailed("Training stopped before its end; see above.")
-    return find_last(replace(options, resume=options.resume or "latest")).parents[1]

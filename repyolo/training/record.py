@@ -3,7 +3,9 @@
 import csv
 import importlib.metadata
 import importlib.util
+import io
 import platform
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,9 @@ from repyolo.models.checkpoints.native import save_checkpoint
 from repyolo.models.detector import Detector
 from repyolo.options import TrainOptions
 from repyolo.training.recipe import Recipe
-from repyolo.utils.system.files import atomic_path, write_text
+from repyolo.utils.system.console import log
+from repyolo.utils.system.errors import UserError
+from repyolo.utils.system.files import write_text
 
 Row = dict[str, Any]
 
@@ -70,19 +74,26 @@ class RunFolder:
         write_text(self.path / "hyp.yaml", yaml.safe_dump(asdict(self.recipe), sort_keys=False))
 
     def write_progress(self, progress: Progress, average: Detector, state: dict[str, Any] | None) -> None:
-        """results.csv and, given the `state`, last.pt. The table is put in place only once the checkpoint is."""
-        with atomic_path(self.path / "results.csv") as scratch:
-            with scratch.open("w", newline="") as file:
-                table = csv.DictWriter(file, progress.history[-1] if progress.history else [])
-                table.writeheader()
-                table.writerows({key: _cell(value) for key, value in row.items()} for row in progress.history)
-            if state is not None:
-                settings = {
-                    "options": asdict(self.options),
-                    "recipe": asdict(self.recipe),
-                    "progress": asdict(progress),
-                }
-                save_checkpoint(average, self.last, training=state | settings)
+        """Given the `state`, last.pt; and then results.csv."""
+        if state is not None:
+            settings = {"options": asdict(self.options), "recipe": asdict(self.recipe), "progress": asdict(progress)}
+            save_checkpoint(average, self.last, training=state | settings)
+        text = io.StringIO()
+        table = csv.DictWriter(text, progress.history[-1] if progress.history else [])
+        table.writeheader()
+        table.writerows({key: _cell(value) for key, value in row.items()} for row in progress.history)
+        usual, spare = self.path / "results.csv", self.path / "results.latest.csv"
+        try:
+            write_text(usual, text.getvalue())
+        except UserError as error:
+            if not isinstance(error.__cause__, PermissionError):  # as on Windows, while Excel has the file open
+                raise
+            log.warning(f"{usual} is open in another program. Until it is closed, see {spare.name}.")
+            with suppress(UserError):
+                write_text(spare, text.getvalue())
+        else:
+            with suppress(PermissionError):
+                spare.unlink(missing_ok=True)
 
     def write_tensorboard(self, row: Row) -> None:
         if self._board is None and importlib.util.find_spec("tensorboard"):

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from repyolo.compression.distillation import Teacher
 from repyolo.compression.simulation import simulate_int8
-from repyolo.formats.runtimes.pytorch import to_input
+from repyolo.formats.runtimes.pytorch import to_device, to_input
 from repyolo.models import cpu_kernels
 from repyolo.models.detector import Detector
 from repyolo.models.foreign import foreign_blocks
@@ -46,6 +46,7 @@ class TrainingStep:
             cpu_kernels.speed_up_training(model)
 
         self._is_foreign, self._seed = any(foreign_blocks(model)), options.seed
+        self.some_rank_stops = False
         self._parallel = None
         if ranks.count > 1:
             self._parallel = DistributedDataParallel(
@@ -64,8 +65,11 @@ class TrainingStep:
         self._statistics = [buffer for name, buffer in model.named_buffers() if "running_" in name]
         self._statistics_before = [buffer.clone() for buffer in self._statistics]
 
-    def __call__(self, batches: Iterable[Batch], count: int) -> Tensor | None:
-        """Learn from `count` batches. Returns their mean losses, or None if the step had to be skipped."""
+    def __call__(self, batches: Iterable[Batch], count: int, wants_to_stop: bool = False) -> Tensor | None:
+        """Learn from `count` batches. Returns their mean losses, or None if the step had to be skipped.
+
+        All that the host must know comes back in one copy, including whether any rank wants to stop.
+        """
         foreach("copy_", self._statistics_before, self._statistics)
         if self._is_foreign:  # it may have dropout, which a resumed run must repeat
             torch.default_generator.manual_seed(hash((self._seed, self.average.updates, self.ranks.rank)) % 2**63)
@@ -81,11 +85,13 @@ class TrainingStep:
             self.scaler.unscale_(optimizer)
         gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
         health = torch.stack(foreach("norm", gradients + self._statistics)).sum()
-        *means, health_of_all = self.ranks.mean(torch.cat([losses, (health + losses.sum())[None]])).cpu()
+        news = torch.cat([losses, (health + losses.sum())[None], losses.new_full((1,), wants_to_stop)])
+        *means, health_of_all, stopping = self.ranks.mean(news).cpu()
+        self.some_rank_stops = bool(stopping)
         if healthy := bool(health_of_all.isfinite()):
             with rescaled_step(self._rescaled):
                 for optimizer in self.optimizers:
-                    self.scaler.step(optimizer)
+                    optimizer.step()  # the scaler's would wait for the device, to learn what is known here
             self.average.update()
         else:
             foreach("copy_", self._statistics, self._statistics_before)
@@ -98,7 +104,7 @@ class TrainingStep:
         device = self.ranks.device
         with torch.autocast(device.type, self.half, enabled=self.half is not None):
             logits = self._network(to_input(batch.pixels, device))
-        losses = self.loss(logits, batch.targets.to(device, non_blocking=True))
+        losses = self.loss(logits, to_device(batch.targets, device))
         if self._teacher:
             losses = losses + self._distill * self.loss.imitation(logits, self._teacher(batch.pixels))
         # YOLOv7's learning rates are for a loss summed over images, and DDP averages over ranks.
@@ -107,8 +113,8 @@ class TrainingStep:
 
     def state(self) -> dict[str, Any]:
         return {
-            "weights": self.model.state_dict(),
-            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "weights": _on_cpu(self.model.state_dict()),
+            "optimizers": [_on_cpu(optimizer.state_dict()) for optimizer in self.optimizers],
             "scaler": self.scaler.state_dict(),
             "updates": self.average.updates,
         }
@@ -121,3 +127,10 @@ class TrainingStep:
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.average.updates = state["updates"]
+
+
+def _on_cpu(state: Any) -> Any:
+    """So that the file opens anywhere."""
+    if isinstance(state, dict):
+        return {key: _on_cpu(value) for key, value in state.items()}
+    return state.cpu() if isinstance(state, Tensor) else state

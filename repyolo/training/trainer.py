@@ -5,6 +5,7 @@ import itertools
 import math
 import shlex
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -108,12 +109,12 @@ class Trainer:
         batches = self._timed(self.loader(plans[done.batches_done :]))
         steps = range(done.batches_done, len(plans), self.step.accumulate)
         for start in (bar := progress(steps, f"Epoch {done.epoch + 1}/{done.epochs}")):
-            if any(self.ranks.gather(self._stop_asked)):
+            if self._stop_asked if self.ranks.count == 1 else self.step.some_rank_stops:
                 self._stop()
             chosen = plans[start : start + self.step.accumulate]
             moment = done.epoch + (start + len(chosen)) / len(plans)
             rate = set_schedule(self.step.optimizers, self.recipe, moment, done.epochs, self.options.linear_lr)
-            losses = self.step(itertools.islice(batches, len(chosen)), len(chosen))
+            losses = self.step(itertools.islice(batches, len(chosen)), len(chosen), self._stop_asked)
             done.batches_done += len(chosen)
             if losses is None:
                 self._note_skipped(chosen)
@@ -175,8 +176,9 @@ class Trainer:
     def detect(self, model: Detector, shard: tuple[int, int] = (0, 1)) -> dict[int, Rows]:
         """Takes the model over."""
         fused, device, target = model.fuse().to(self.ranks.device), self.ranks.device, self.options.qat
-        runtime = SimulatedRuntime(fused, device, target) if target else TorchRuntime(fused, device)
-        return self.judge.detect(runtime, shard=shard)
+        runtime = SimulatedRuntime(fused, device, target) if target else TorchRuntime(fused, device, graphs=False)
+        share_of_batch = self.planner.batch_size // self.ranks.count  # which is known to fit beside the training
+        return self.judge.detect(runtime, min(share_of_batch, runtime.batch_size(self.judge.store.limit)), shard)
 
     def reconsider_best(self) -> None:
         """An AP can be beaten only on the data that it was measured on, and only if its best.pt is there."""
@@ -230,14 +232,12 @@ class Trainer:
     def _stop(self) -> None:
         if self.ranks.leads:
             self.save()
-        self.ranks.gather(None)  # torchrun ends every rank once one has exited
-        program = f"python {shlex.quote(sys.argv[0])}" if Path(sys.argv[0]).name == "train.py" else "repyolo train"
-        flags = [
-            "--resume",
-            str(self.folder.last),
-            *(["--blocks", *self.options.blocks] if self.options.blocks else []),
-        ]
-        raise Interrupted(f"Stopped and saved. To continue:\n  {program} {shlex.join(flags)}")
+        self.ranks.gather(None)  # the launcher ends every rank once one has exited
+        program = ["python", sys.argv[0]] if Path(sys.argv[0]).name == "train.py" else ["repyolo", "train"]
+        blocks = ["--blocks", *self.options.blocks] if self.options.blocks else []
+        as_typed = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+        command = as_typed([*program, "--resume", str(self.folder.last), *blocks])
+        raise Interrupted(f"Stopped and saved. To continue:\n  {command}")
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:

@@ -53,7 +53,7 @@ def test_batches_do_not_depend_on_workers_cache_or_ranks(shapes):
     for cache, workers, ranks in ((True, 0, 1), (False, 2, 1), (True, 0, 2)):
         store = ImageStore(split, (64, 64), cache)
         plans = Planner(store, 6, 32, seed=1).epoch(3, True, None, 0, ranks)
-        loaded = BatchLoader(Renderer(store, Augmentation()), workers, pinned=False)(plans)
+        loaded = BatchLoader(Renderer(store, Augmentation()), workers, False, 10**5)(plans)
         batches.append(torch.stack([batch.pixels[:: 2 // ranks] for batch in loaded]))
         assert ranks > 1 or {index for plan in plans for index in plan.images} == set(range(len(split)))
     assert batches[0].equal(batches[1])

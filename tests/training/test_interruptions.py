@@ -18,8 +18,7 @@ import repyolo
 from repyolo import UserError
 from repyolo.cli import parse
 from repyolo.options import TrainOptions
-from repyolo.training import ranks
-from repyolo.training.ranks import as_arguments
+from repyolo.training.launcher import as_arguments, launch
 from tests.helpers import ROOT, assert_same_weights, command, history, wait_for
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")
@@ -172,12 +171,12 @@ def test_two_nodes_resume_a_single_process_run_and_stop_together(quick, tmp_path
             node.wait()
 
 
-def test_several_devices_launch_torchrun(quick, monkeypatch):
+def test_several_devices_start_a_process_each(quick, monkeypatch):
     options = TrainOptions(
         **quick | {"data": str(quick["data"]), "cfg": str(quick["cfg"]), "project": "runs/train"}, freeze=[1, 2]
     )
     assert parse(TrainOptions, as_arguments(options)) == options
-    assert len(history(ranks.launch(options, 2))) == 2
+    assert len(history(launch(options, 2))) == 2
 
     launched = []
     monkeypatch.setattr("repyolo.training.job.launch", lambda options, processes: launched.append(processes))
@@ -201,4 +200,4 @@ cli.run("train", {arguments(options)!r})
     survivors = psutil.wait_procs(descendants, 1)[1]
     for process in survivors:
         process.kill()
-    assert (len(descendants) >= 3, survivors) == (True, [])
+    assert (len(descendants) >= 2, survivors) == (True, [])

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import shutil
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,6 +20,10 @@ from repyolo.utils.datasets.augmentation import Augmentation, Augmenter, Sample
 from repyolo.utils.datasets.image_store import ImageStore
 from repyolo.utils.datasets.records import BOX, Texts
 from repyolo.utils.images import PADDING_GREY
+from repyolo.utils.system.console import log
+
+SHARED_MEMORY = "/dev/shm"
+BATCHES_PER_WORKER = 2  # that a DataLoader keeps ready
 
 
 class Plan(NamedTuple):
@@ -45,6 +50,11 @@ class Planner:
 
     def __len__(self) -> int:
         return math.ceil(len(self.store.split) / self.batch_size)
+
+    def batch_bytes(self, ranks: int) -> int:
+        """The most that one rank's share of a batch takes."""
+        width, height = (math.ceil(side * (1.5 if self.multi_scale else 1)) + self.stride for side in self.store.limit)
+        return self.batch_size // ranks * width * height * self.store.bands
 
     def epoch(
         self, number: int, mosaic: bool, weights: NDArray[np.float64] | None, rank: int, ranks: int
@@ -103,25 +113,42 @@ class Renderer(Dataset[Batch]):
 
 
 class BatchLoader:
-    """Renders plans, on workers that last for the whole run."""
+    """Renders plans, on workers that last for the whole run. A batch takes up to `batch_bytes`."""
 
-    def __init__(self, renderer: Renderer, workers: int, pinned: bool) -> None:
+    def __init__(self, renderer: Renderer, workers: int, pinned: bool, batch_bytes: int) -> None:
         self.renderer = renderer
         self._plans: list[Plan] = []
+        # Tensors reach the trainer through shared memory, of which Docker gives 64 MB. Arrays take a slower pipe.
+        is_cramped = workers > 0 and (BATCHES_PER_WORKER * workers + 2) * batch_bytes > _free_shared_memory()
+        if is_cramped:
+            log.info(f"{SHARED_MEMORY} is small, so batches come by a slower way. Give Docker --shm-size 8g.")
         self._loader = DataLoader(
             renderer,
             batch_size=None,
             sampler=self._plans,
             num_workers=workers,
+            collate_fn=_as_arrays if is_cramped else None,
             pin_memory=pinned,
             persistent_workers=workers > 0,
             worker_init_fn=_start_worker,
+            multiprocessing_context="fork" if is_cramped else None,  # spawned workers find cached images there too
             generator=torch.Generator(),
         )
 
     def __call__(self, plans: list[Plan]) -> Iterator[Batch]:
         self._plans[:] = plans
-        return iter(self._loader)
+        return (Batch(*map(torch.as_tensor, batch)) for batch in self._loader)
+
+
+def _free_shared_memory() -> float:
+    """For one rank. Only Linux limits it."""
+    if not os.path.isdir(SHARED_MEMORY):
+        return math.inf
+    return shutil.disk_usage(SHARED_MEMORY).free / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _as_arrays(batch: Any) -> list[NDArray[Any]]:
+    return [tensor.numpy() for tensor in batch]
 
 
 def _start_worker(_: int) -> None:

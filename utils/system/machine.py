@@ -3,17 +3,21 @@
 import ctypes
 import os
 import platform
+import shutil
 import sys
+from functools import cache
 from typing import TYPE_CHECKING
 
 import psutil
 
+from repyolo.utils.system.console import log
 from repyolo.utils.system.errors import UserError
 
 if TYPE_CHECKING:
     import torch
 
 AVX512_VNNI = 23  # CV_CPU_AVX_512VNNI in OpenCV's cvdef.h
+_NEEDS_CUDA = "This build of torch has no CUDA: install one that has, as pytorch.org/get-started describes."
 
 
 def core_count() -> int:
@@ -54,11 +58,15 @@ def gpu_numbers(text: str) -> list[int]:
 
 
 def select_device(text: str = "", local_rank: int = 0) -> "torch.device":
-    """`cpu`, `mps`, or CUDA numbers, of which each rank takes one. Empty means CUDA where there is one."""
+    """`cpu`, `mps`, or CUDA numbers, of which each rank takes one. Empty means a GPU where there is one."""
     import torch
 
-    if text.lower() == "cpu" or not (text or torch.cuda.is_available()):
+    if text.lower() == "cpu":
         return torch.device("cpu")
+    if not (text or torch.cuda.is_available()):
+        if torch.version.cuda is None:
+            _mention_idle_card()
+        return torch.device("mps" if "WORLD_SIZE" not in os.environ and _has_apple_gpu() else "cpu")
     if text.lower() == "mps":
         if not torch.backends.mps.is_available():
             raise UserError("--device mps: this computer or this build of torch has no Apple GPU. Use --device cpu.")
@@ -68,9 +76,34 @@ def select_device(text: str = "", local_rank: int = 0) -> "torch.device":
     if not numbers:
         raise UserError(f"--device {text}: expected cpu, mps, or GPU numbers such as 0 or 0,1.")
     if max(numbers) >= count or local_rank >= len(numbers):
-        raise UserError(f"--device {text}: torch sees {count} CUDA devices. Use --device cpu or a lower number.")
-    torch.cuda.set_device(numbers[local_rank])
+        remedy = "Use --device cpu or a lower number." if count or torch.version.cuda else _NEEDS_CUDA
+        raise UserError(f"--device {text}: torch sees {count} CUDA devices. {remedy}")
     return torch.device("cuda", numbers[local_rank])
+
+
+@cache
+def _mention_idle_card() -> None:
+    if shutil.which("nvidia-smi"):
+        log.warning(f"This computer has NVIDIA's driver, but the CPU is being used. {_NEEDS_CUDA}")
+
+
+def _has_apple_gpu() -> bool:
+    """Intel Macs have MPS too, where it is slow; and so do virtual ones, where it has no memory."""
+    import torch
+
+    if not (platform.machine() == "arm64" and torch.backends.mps.is_available()):
+        return False
+    try:
+        return bool(torch.ones(2**20, device="mps").all())
+    except RuntimeError:
+        return False
+
+
+def memory_format(device: "torch.device") -> "torch.memory_format":
+    """On MPS, many releases of torch give BatchNorm wrong gradients for channels-last maps (pytorch#175189)."""
+    import torch
+
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
 def native_half(device: "torch.device") -> "torch.dtype | None":

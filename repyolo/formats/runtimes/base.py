@@ -40,6 +40,9 @@ class Runtime(ABC):
         """What really runs, for a table of timings."""
         return f"{self.precision} {self.device}"
 
+    def forget_shapes(self) -> None:  # noqa: B027
+        """Drop what was prepared for earlier inputs, so that a timing does not depend on what ran before it."""
+
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the device."""
 

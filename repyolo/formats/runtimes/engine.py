@@ -22,6 +22,7 @@ def select_gpu(name: str) -> torch.device:
     device = select_device(name)
     if device.type != "cuda":
         raise UserError("TensorRT needs an NVIDIA GPU, and an engine runs only on the kind of GPU that built it.")
+    torch.cuda.set_device(device)  # TensorRT builds for, and loads onto, the current one
     return device
 
 
@@ -61,7 +62,7 @@ class EngineRuntime(ExportOnTorchDevice):
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         if not self._context.execute_async_v3(self._stream.cuda_stream):
             raise RuntimeError("TensorRT failed to run the engine; see its log above")
-        self._stream.synchronize()
+        torch.cuda.current_stream(self.device).wait_stream(self._stream)
         return [tensors[name] for name in self._outputs]
 
 

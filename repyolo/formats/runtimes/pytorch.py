@@ -1,7 +1,5 @@
 """Running a checkpoint in PyTorch."""
 
-import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,19 +9,27 @@ from torch import Tensor
 
 from repyolo.formats.metadata import Metadata
 from repyolo.formats.runtimes.base import Array, ExportRuntime, Runtime
+from repyolo.formats.runtimes.cuda_graphs import Replayer
 from repyolo.models import cpu_kernels
 from repyolo.models.detector import Detector
 from repyolo.models.rewrites import fold_input, image_readers
 from repyolo.utils.images import Canvases
 from repyolo.utils.nms import Decoded, Rows, Suppression
-from repyolo.utils.system.machine import native_half, synchronize
+from repyolo.utils.system.machine import memory_format, native_half, synchronize
 
-MOST_CUDA_GRAPHS = 4
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting, but on MPS, which might read the source after it has been freed."""
+    return tensor.to(device, non_blocking=device.type != "mps")
+
+
+def as_images(pixels: Tensor, device: torch.device) -> Tensor:
+    """B x H x W x 3 bytes to B x 3 x H x W. They cross to the device as bytes, and are channels-last as they lie."""
+    return to_device(pixels, device).permute(0, 3, 1, 2).contiguous(memory_format=memory_format(device))
 
 
 def to_input(pixels: Tensor, device: torch.device) -> Tensor:
-    """B x H x W x 3 bytes to a model's input. They cross to the device as bytes, and are channels-last as they lie."""
-    return pixels.to(device, non_blocking=True).permute(0, 3, 1, 2).float().div_(255)
+    return as_images(pixels, device).float().div_(255)
 
 
 def fastest_precision(device: torch.device) -> str:
@@ -42,11 +48,32 @@ class OnTorchDevice(Runtime):
     def fetch(self, output: Any) -> Decoded:
         return np.asarray(output.cpu().numpy())
 
+    def suppress_decoded(self, decoded: Tensor, suppression: Suppression) -> list[Rows]:
+        """On a GPU, only each image's likeliest rows cross to the host, in one copy for the batch."""
+        if self.device == "cpu":
+            return [suppression(image) for image in decoded.numpy()]
+        batch = _likeliest(decoded, suppression).cpu().numpy()
+        return [suppression.suppress(rows[rows[:, 4] > suppression.conf_thres]) for rows in batch]
+
+
+def _likeliest(decoded: Tensor, suppression: Suppression) -> Tensor:
+    """B x K x 6. Their number is fixed, since a device must be waited for to learn how many rows pass a threshold."""
+    scores, class_count = decoded[..., 5:] * decoded[..., 4:5], decoded.shape[2] - 5
+    confidences, best = (scores, None) if suppression.multi_label else scores.max(2)
+    if suppression.classes is not None:
+        wanted = to_device(torch.from_numpy(np.isin(np.arange(class_count), suppression.classes)), decoded.device)
+        confidences = confidences * (wanted if best is None else wanted[best])
+    confidences = confidences.flatten(1)
+    confidences, places = confidences.topk(min(suppression.most_candidates, confidences.shape[1]), sorted=False)
+    rows, classes = (places // class_count, places % class_count) if best is None else (places, best.gather(1, places))
+    centres, sizes = decoded[..., :4].gather(1, rows[..., None].expand(-1, -1, 4)).split(2, 2)
+    return torch.cat([centres - sizes / 2, centres + sizes / 2, confidences[..., None], classes[..., None].float()], 2)
+
 
 class TorchRuntime(OnTorchDevice):
     """Takes the model over, and changes it to suit the device. The head and its decoding stay in float32."""
 
-    def __init__(self, model: Detector, device: torch.device, precision: str = "float32") -> None:
+    def __init__(self, model: Detector, device: torch.device, precision: str = "float32", graphs: bool = True) -> None:
         self.metadata, self.device, self.precision = Metadata.of(model), str(device), precision
         self._dtype = getattr(torch, precision)
         self._takes_bytes = precision != "float16" and fold_input(model)  # weights / 255 would underflow float16
@@ -55,23 +82,26 @@ class TorchRuntime(OnTorchDevice):
         if cpu_kernels.available(device, self._dtype):
             cpu_kernels.speed_up_inference(body, self._dtype, image_readers(model), 128 if self._takes_bytes else 0)
         body.to(self._dtype)
-        self._graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
-        self._shapes_seen: Counter[torch.Size] = Counter()
-        self._replaying = threading.Lock()  # a graph has one input and one output
+        self._replayer = Replayer(self._run, device, graphs) if device.type == "cuda" else None
 
     def prepare(self, canvases: Canvases) -> Tensor:
-        pixels = torch.from_numpy(canvases)
-        images = (
-            pixels.to(self.device).permute(0, 3, 1, 2) if self._takes_bytes else to_input(pixels, self.torch_device)
-        )
-        return images.to(self._dtype)
+        convert = as_images if self._takes_bytes else to_input
+        return convert(torch.from_numpy(canvases), self.torch_device).to(self._dtype)
 
     @torch.inference_mode()
     def forward(self, prepared: Tensor) -> Tensor:
-        if self.torch_device.type != "cuda":
-            return self._run(prepared)
-        with self._replaying:
-            return self._replay(prepared)
+        return (self._replayer or self._run)(prepared)
+
+    def forget_shapes(self) -> None:
+        if self._replayer:
+            self._replayer.forget_shapes()
+
+    def describe(self) -> str:
+        how = "" if self._replayer is None else " as a CUDA graph" if self._replayer.replayed else " eagerly"
+        return super().describe() + how
+
+    def suppress(self, output: Tensor, suppression: Suppression) -> list[Rows]:
+        return self.suppress_decoded(output, suppression)
 
     def _run(self, images: Tensor) -> Tensor:
         decoded: Tensor = self.model.head([x.float() for x in self.model.features(images)])
@@ -88,28 +118,19 @@ class TorchRuntime(OnTorchDevice):
             found.append(suppression.suppress(candidates))
         return found
 
-    def _replay(self, images: Tensor) -> Tensor:
-        """Launching a small network's kernels takes longer than running them; a CUDA graph launches all at once."""
-        self._shapes_seen[images.shape] += 1
-        recurs = self._shapes_seen[images.shape] > 2  # and by now cuDNN has chosen its algorithms
-        if recurs and images.shape not in self._graphs and len(self._graphs) < MOST_CUDA_GRAPHS:
-            graph, fixed_input = torch.cuda.CUDAGraph(), images.clone()
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                self._graphs[images.shape] = graph, fixed_input, self._run(fixed_input)
-        if images.shape not in self._graphs:
-            return self._run(images)
-        graph, fixed_input, fixed_output = self._graphs[images.shape]
-        fixed_input.copy_(images)
-        graph.replay()
-        return fixed_output.clone()
-
 
 class ExportOnTorchDevice(ExportRuntime, OnTorchDevice):
     def to_device(self, batch: Array) -> Tensor:
-        return torch.from_numpy(batch).to(self.device)
+        return to_device(torch.from_numpy(batch), self.torch_device)
 
     def to_host(self, output: Tensor) -> Array:
         return output.cpu().numpy()
+
+    def suppress(self, output: tuple[list[Sequence[Any]], int], suppression: Suppression) -> list[Rows]:
+        if self.metadata.layout != "decoded":
+            return super().suppress(output, suppression)
+        results, count = output
+        return [rows for (decoded,) in results for rows in self.suppress_decoded(decoded, suppression)][:count]
 
 
 class ModuleRuntime(ExportOnTorchDevice):

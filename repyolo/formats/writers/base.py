@@ -40,7 +40,7 @@ class Deployed(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, ...]:
         if self.metadata.input == "uint8":
-            images = images.permute(0, 3, 1, 2).float()
+            images = images.float().permute(0, 3, 1, 2)  # TensorRT can do nothing with bytes but cast them
         if self.scales_itself:
             images = (images.flip(1) if self.metadata.channels == "BGR" else images) / 255
         head = self.model.head

@@ -39,7 +39,7 @@ def test_cuda_graphs_replay_with_new_input(best, precision):
     runtime = TorchRuntime(copy.deepcopy(model).fuse(), torch.device("cuda", 0), precision)
     for images in probe_images(160, 128, 6)[:, None]:
         assert Difference.between(runtime(images), reference_output(model, images)).within(HALF_TOLERANCE)
-    assert len(runtime._graphs) == 1
+    assert "as a CUDA graph" in runtime.describe()
 
 
 @pytest.mark.parametrize("options", [{}, {"fp16": True, "dynamic": True}], ids=str)
