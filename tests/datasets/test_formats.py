@@ -166,6 +166,21 @@ def test_visdrone(root):
 
 
 @pytest.mark.parametrize(
+    "row",
+    [
+        "10.0,2e1,30.0,40.0,1.0,4.0,0.0,1.0",
+        "10;20;30;40;1;4;0;1\n;;;;;;;",
+        "10\t20\t30\t40\t1\t4\t0\t1",
+        '"10", "20",30,40,1,4,0,1',
+    ],
+)
+def test_visdrone_as_a_spreadsheet_saves_it(root, row):
+    picture(root / "images" / "a.png")
+    put(root / "annotations" / "a.txt", row)
+    assert read(root)[0]["a.png"] == [("car", 10, 20, 30, 40)]
+
+
+@pytest.mark.parametrize(
     ("files", "words"),
     [
         ({"train_labels.csv": "filename,xmin\n"}, r"not one that is read: \S+train_labels.csv"),
@@ -173,6 +188,7 @@ def test_visdrone(root):
         ({"0.txt": "", "1.txt": "\n"}, "2 label files were found, and all are empty"),
         ({"0.xml": '<?xml version="1.0" encoding="gb2312"?><annotation/>'}, "0.xml: its encoding.*Save it as UTF-8"),
         ({"0.xml": "<annotation><path>螺栓</path></annotation>".encode("gbk")}, "0.xml: its encoding is not UTF-8"),
+        ({"0.txt": "#REF!,2,30,40,1,4,0,1\n1,2,30,40,1,4,0,1"}, "0.txt:1: each of VisDrone's fields.*#REF!"),
         ({"0.json": '{"objects": []}'}, "0.json: not LabelMe's format"),
     ],
 )

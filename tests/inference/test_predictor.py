@@ -205,3 +205,15 @@ assert not [one for one in warnings.filters if one[2] is PIL.Image.Decompression
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
+
+
+@pytest.mark.parametrize("name", ["onnx", "openvino", "ncnn"])
+def test_exports_run_without_torch(best, images, name):
+    (exported,) = repyolo.export(weights=best, format=name)
+    code = f"""
+import sys, repyolo
+folder = repyolo.detect(weights={str(exported)!r}, source={str(images[0])!r}, save_json=True)
+print(len(repyolo.Predictor({str(exported)!r})({str(images[0])!r})), "torch" in sys.modules)
+"""
+    count, has_torch = subprocess.check_output([sys.executable, "-c", code], text=True).split()[-2:]
+    assert (int(count) > 0, has_torch) == (True, "False")

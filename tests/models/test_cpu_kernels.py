@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from repyolo.formats import runtimes
 from repyolo.formats.agreement import FLOAT32_TOLERANCE, HALF_TOLERANCE, Difference, probe_images
 from repyolo.formats.runtimes.pytorch import TorchRuntime, reference_output
-from repyolo.models import winograd
+from repyolo.models import cpu_kernels, winograd
 from repyolo.models.checkpoints.native import save_checkpoint
+from repyolo.utils.nms import Suppression
 from tests.helpers import narrow_model
 
 CPU = torch.device("cpu")
@@ -63,3 +64,23 @@ def test_half_precision_is_used_only_if_the_model_survives_it(monkeypatch, said)
     save_checkpoint(model, "m.pt")
     assert runtimes.open_runtime("m.pt", "cpu").precision == "float32"
     assert "Using float32" in said()
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_decoding_only_the_likely_rows_finds_the_same(multi_label):
+    runtime, images = TorchRuntime(narrow_model("yolov7-tiny").fuse(), CPU), probe_images(128, 96, 2)
+    decoded = runtime(images)
+    confidences = decoded[..., 4] * decoded[..., 5:].max(-1)
+    suppression = Suppression(float(np.quantile(confidences, 0.9)), multi_label=multi_label)
+    for found, rows in zip(runtime.detect(images, suppression), decoded, strict=True):
+        assert len(found) > 3
+        np.testing.assert_allclose(found, suppression(rows), atol=1e-3)
+
+
+def test_rounded_edge_filters_stay_blind_to_brightness():
+    conv, grey = torch.nn.Conv2d(3, 32, 3), torch.full((1, 3, 3, 3), 128.0)
+    with torch.no_grad():
+        conv.weight -= conv.weight.mean((1, 2, 3), keepdim=True)
+        packed = cpu_kernels.PackedConv(conv, None, torch.bfloat16, 128)
+        found = torch.conv2d(grey, packed.weight.float(), packed.bias)
+        torch.testing.assert_close(found, conv(grey), atol=0.001, rtol=0)

@@ -1,6 +1,7 @@
 """Datasets with a label file for each image. Each file is read in its own format, so formats may be mixed."""
 
 import os
+import re
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from repyolo.utils.system.errors import UserError
 from repyolo.utils.system.files import read_text
 
 MOST_LEVELS_TO_A_CLASS_LIST = 3
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # and not a spreadsheet's error, such as #REF!
 
 
 def read(source: Source) -> Labels:
@@ -52,14 +54,14 @@ def _read_text_file(path: str, image: int, labels: Labels) -> bool:
     if max(text.count("\n"), text.count("\r")) > 2 * MAX_BOXES_PER_IMAGE:  # room for a blank line after each
         raise UserError(f"{path}: far more rows than the limit of {MAX_BOXES_PER_IMAGE:,} boxes in an image.")
     lines = [line.strip() for line in text.splitlines()]
-    first = next((line for line in lines if line and line[0] != "#"), "")
+    first = next((line for line in lines if line and not _COMMENT.match(line)), "")
     if not first:
         return False
     kind = kitti if kitti.ROW.fullmatch(first) else visdrone if visdrone.ROW.fullmatch(first) else yolo
     labels.formats.add(kind.TITLE)
     for position, line in enumerate(lines, 1):
         try:
-            if line and line[0] != "#":
+            if line and not _COMMENT.match(line):
                 kind.read_row(line, position, image, labels)
         except (ValueError, OverflowError) as error:
             labels.error(f"{path}:{position}", str(error))

@@ -3,22 +3,29 @@
 import re
 
 from repyolo.utils.datasets.labels import REGION, Labels
+from repyolo.utils.datasets.readers.parsing import number
 
 TITLE = "VisDrone"
-ROW = re.compile(r"(-?\d+\s*,\s*){4}[01]\s*,\s*\d+\s*,\s*-?\d\s*,\s*-?\d\s*,?")
+ROW = re.compile(r"[^\s,;]* *([,;])(?: *[^\s,;]+ *\1|\1){6} *[^\s,;]+ *\1?|-?\d+(\t-?\d+){7}")  # eight cells
 NAMES = ("pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle", "awning-tricycle", "bus", "motor")
 _IGNORED_REGION, _OTHERS = 0, 11
 
 
 def read_row(line: str, position: int, image: int, labels: Labels) -> None:
-    if not ROW.fullmatch(line):
-        raise ValueError(f"expected VisDrone's eight whole numbers, got '{line[:60]}'")
-    *box, score, category = map(int, line.split(",")[:6])
+    cells = [cell.strip(' "') for cell in re.split("[,;\t]", line.rstrip(",;"))]
+    if not any(cells):
+        return
+    if len(cells) != 8:
+        raise ValueError(f"expected VisDrone's eight numbers, got '{line[:60]}'")
+    *box, score = (number(cell, "each of VisDrone's fields") for cell in cells[:5])
+    category = number(cells[5], "the category")
+    if score not in (0, 1):
+        raise ValueError(f"the fifth field of VisDrone's labels is 0 or 1, not {score:g}")
     if not labels.names:
         labels.declare(NAMES, range(1, 1 + len(NAMES)))
-    if category > _OTHERS:
-        raise ValueError(f"category {category} is not one of VisDrone's, which end at {_OTHERS}")
+    if category not in range(_OTHERS + 1):
+        raise ValueError(f"category {category:g} is not one of VisDrone's, which end at {_OTHERS}")
     if not score or category in (_IGNORED_REGION, _OTHERS):
         labels.add_box(image, position, 0, tuple(box), REGION)
     else:
-        labels.add_named(image, position, NAMES[category - 1], tuple(box))
+        labels.add_named(image, position, NAMES[int(category) - 1], tuple(box))
