@@ -65,7 +65,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class Rewrites:
-    chosen: tuple[str, ...] = tuple(REWRITES)
+    chosen: tuple[str, ...] = ("pool-cascade",)  # the others gain nothing measurable, but stored checkpoints name them
     name = "graph"
     title = "graph"
 

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from repyolo.options import TrainOptions
-from repyolo.training.ranks import as_arguments
+from repyolo.training.launcher import as_arguments
 from tests.helpers import ROOT, read_json
 
 FOLDERS = ("repyolo", "models", "utils", "cfg", "data")

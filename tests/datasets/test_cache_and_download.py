@@ -48,6 +48,19 @@ def test_cache_is_used_and_every_correction_is_picked_up(truth, root, indexed, t
     assert len(val()) == 7
 
 
+def test_the_cache_outlives_changes_beside_the_dataset_but_not_a_new_folder_of_labels(truth, root, indexed):
+    image = next(iter(truth["val"]))
+    put(root / "images" / "a.jpg", image)
+    put(root / "images" / "a.txt", "0 0.5 0.5 0.5 0.5")
+    data = put(root / "data.yaml", "val: images\nnc: 2")
+    load_dataset(data, ["val"])
+    put(root.parent / "train.log", "")
+    load_dataset(data, ["val"])
+    assert len(indexed) == 1
+    put(root / "labels" / "a.txt", "1 0.5 0.5 0.5 0.5")
+    assert load_dataset(data, ["val"]).splits["val"].boxes["cls"].tolist() == [1]
+
+
 def test_checking_images_in_several_processes_gives_the_same(truth, root, monkeypatch):
     monkeypatch.setattr(indexing, "IMAGES_WORTH_A_POOL", 0)
     assert boxes_by_image(load_dataset(forms.coco(truth, root)).splits["val"]) == expected_boxes(truth["val"])

@@ -9,8 +9,8 @@ from repyolo import UserError
 from repyolo.models.cfg import read_cfg
 from repyolo.models.common import BatchNorm, RepConv
 from repyolo.models.detector import Detector
-from repyolo.models.fusion import STAGES
-from repyolo.models.rewrites import fold_input, ungroup
+from repyolo.models.fusion import STAGES, Rewrites
+from repyolo.models.rewrites import REWRITES, fold_input, ungroup
 from tests.helpers import ROOT, narrow_model, randomise
 
 SHIPPED = sorted(path.stem for path in (ROOT / "cfg" / "training").glob("*.yaml"))
@@ -87,8 +87,12 @@ def test_first_stage_leaves_repconv_branches():
     ],
 )
 def test_rewrites_find_their_places(name, rewrites):
-    model = narrow_model(name).fuse()
+    model, x = narrow_model(name).double().fuse(), torch.rand(1, 3, 128, 64, dtype=torch.float64)
+    assert model.rewrites == [one for one in rewrites if one == "pool-cascade"]
+    expected = model(x)
+    Rewrites(tuple(REWRITES)).apply(model)
     assert model.rewrites == rewrites
+    torch.testing.assert_close(model(x), expected, rtol=0, atol=1e-9)
     assert not any(isinstance(layer, nn.Upsample) or getattr(layer, "kernel_size", 0) > 5 for layer in model.model)
 
 

@@ -16,7 +16,9 @@ import msgspec
 import numpy as np
 
 from repyolo.utils.datasets.indexing import Facts, Part, index
+from repyolo.utils.datasets.label_files import LABEL_FOLDERS, ONLY_LABEL_FOLDERS
 from repyolo.utils.datasets.labels import Source
+from repyolo.utils.datasets.paths import listing
 from repyolo.utils.datasets.records import Split, Texts
 from repyolo.utils.system.errors import UserError
 from repyolo.utils.system.files import cache_folder, write_bytes
@@ -38,7 +40,9 @@ def read_source(source: Source, class_count: int | None, decode: bool) -> Part:
     labels = source.read(source)
     part = index(labels, class_count, decode)
     if len(labels.images) >= IMAGES_WORTH_CACHING and not any(problem.is_error for problem in part.facts.problems):
-        watched = list(filter(None, dict.fromkeys(labels.watched + labels.label_files + labels.images)))
+        paths = dict.fromkeys(labels.watched + labels.label_files + labels.images)
+        covered = {"", *(folder + ONLY_LABEL_FOLDERS for folder in labels.watched)}
+        watched = [path for path in paths if path not in covered]
         fingerprint, last_change = _fingerprint(watched)
         if last_change < started - CLOCK_TICK_NS:
             with contextlib.suppress(UserError):
@@ -54,6 +58,9 @@ def _fingerprint(paths: Iterable[str]) -> tuple[str, int]:
             status = os.stat(path)
         except OSError:
             sizes.append(-1)
+            if path.endswith(ONLY_LABEL_FOLDERS):
+                names = listing(path.removesuffix(ONLY_LABEL_FOLDERS) or os.sep)
+                digest.update(ascii(sorted(name for name in names if name.lower() in LABEL_FOLDERS)).encode())
             continue
         if stat.S_ISDIR(status.st_mode):
             digest.update(ascii(sorted(os.listdir(path))).encode())

@@ -8,6 +8,8 @@ from repyolo.utils.image_files import IMAGE_SUFFIXES
 
 SUFFIXES = (".txt", ".xml", ".json")  # in order of preference
 LABEL_FOLDERS = ("labels", "annotations", "label_2", "label", "annotation", "ann", "xml", "xmls", "json", "jsons")
+# After a watched folder: nothing else in it matters. It may be the dataset's parent, which changes for other reasons.
+ONLY_LABEL_FOLDERS = os.sep + "*"
 
 _NO_FOLDER = (*SUFFIXES, *IMAGE_SUFFIXES)
 
@@ -39,7 +41,6 @@ class LabelFinder:
         return ""
 
     def _list_entries(self, folder: str) -> list[str]:
-        self.watched.append(folder)
         return sorted(listing(folder))
 
     def _list_spellings(self, folder: str) -> dict[str, list[str]]:
@@ -50,11 +51,13 @@ class LabelFinder:
         return spellings
 
     def _list_label_files(self, folder: str, suffix: str) -> dict[str, str]:
+        self.watched.append(folder)
         names = (name for name in self._entries(folder) if name[-len(suffix) :].lower() == suffix)
         return {stem_key(name): folder + os.sep + name for name in names if not name.startswith("._")}
 
     def _child(self, folder: str, name: str) -> str | None:
         """In that case if there is one, else in any."""
+        self.watched.append(folder + ONLY_LABEL_FOLDERS if name.lower() in LABEL_FOLDERS else folder)
         spellings = self._spellings(folder or os.sep).get(name.lower())
         return folder + os.sep + (name if name in spellings else spellings[0]) if spellings else None
 

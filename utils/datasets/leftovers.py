@@ -26,6 +26,8 @@ IMAGE_NOT_READ = "label files whose images are in no split"
 MISPLACED = "label files that are named as images are, but lie where labels are not looked for"
 NOT_UNDERSTOOD = "no split refers to these files, or their format is not one that is read"
 
+MOST_SEARCHES = 20
+
 _OTHER_TASK = re.compile(
     r"(captions|person_keypoints|panoptic|stuff|image_info)_|.*\.ya?ml$|(classes|labels|labelmap)\."
 )
@@ -71,7 +73,7 @@ class _Reasons:
     """Its tables are made only if some file needs them."""
 
     def __init__(self, inventory: Inventory, entries: list[Entry]) -> None:
-        self._inventory, self._entries = inventory, entries
+        self._inventory, self._entries, self._searches = inventory, entries, 0
 
     def of(self, folder: str, name: str) -> str | None:
         """None for a file that is neither an image nor labels."""
@@ -84,7 +86,7 @@ class _Reasons:
         if _OTHER_TASK.match(name.lower()) or {"imagesets", "calib"} & {*folder.lower().split(os.sep)[-2:]}:
             return OTHER_TASK
         stem = stem_key(name)
-        if name.lower().endswith(SUFFIXES) and stem in self._image_stems:
+        if name.lower().endswith(SUFFIXES) and self._may_name_an_image(stem) and stem in self._image_stems:
             return (
                 IMAGE_NOT_READ
                 if stem not in self._is_labelled
@@ -93,6 +95,16 @@ class _Reasons:
                 else MISPLACED
             )
         return NO_IMAGE if name.lower().endswith(SUFFIXES) and folder in self._label_folders else NOT_UNDERSTOOD
+
+    def _may_name_an_image(self, stem: str) -> bool:
+        """For the odd stray file, searching the names is far quicker than making the tables. It finds itself once."""
+        self._searches += 1
+        return self._searches > MOST_SEARCHES or not stem.isascii() or self._all_names.count(f"{stem}.") > 1
+
+    @cached_property
+    def _all_names(self) -> str:
+        lists = [*self._inventory.values(), *(entry.files for entry in self._entries)]
+        return "/".join(map("/".join, lists))
 
     @cached_property
     def read_folders(self) -> dict[str, list[str]]:
