@@ -1,6 +1,7 @@
 """What only CUDA, MPS, Windows or a container does, played by stand-ins."""
 
 import contextlib
+import os
 import shutil
 import sys
 import zipfile
@@ -187,7 +188,7 @@ def test_little_shared_memory_changes_no_result(quick, monkeypatch, said):
     roomy = repyolo.train(**quick, workers=1)
     assert "shm-size" not in said()
     monkeypatch.setattr(batches.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", lambda _: pytest.fail("shared memory was used"))
+    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", lambda _: os._exit(1))  # it would be in a worker
     assert_same_weights(repyolo.train(**quick, workers=1), roomy)
     assert "shm-size" in said()
 
