@@ -77,7 +77,7 @@ def main() -> None:
         for name, cfg in REWRITTEN.items():
             models = [folded(cfg), folded(cfg)]
             Rewrites((name,)).apply(models[1])
-            for runtime in given.runtimes:
+            for runtime in ["pytorch"] if name == "strided-reorg" else given.runtimes:  # every export has that one
                 without, with_it = (network(one, runtime, size, Path(scratch)) for one in models)
                 rows.append([name, cfg, runtime, gain(without, with_it, given.seconds)])
         for cfg in ("repyolo-n", "yolov7-tiny"):

@@ -17,6 +17,7 @@ from repyolo.formats.metadata import Metadata
 from repyolo.formats.runtimes.base import as_input
 from repyolo.models.cost import count_gflops, count_layers
 from repyolo.models.detector import Detector
+from repyolo.models.fusion import Rewrites
 from repyolo.models.heads import decode
 from repyolo.models.rewrites import fold_input, ungroup
 from repyolo.options import ExportOptions
@@ -32,6 +33,7 @@ class Deployed(nn.Module):
     def __init__(self, model: Detector, metadata: Metadata) -> None:
         super().__init__()
         self.model, self.metadata = copy.deepcopy(model).requires_grad_(False), metadata
+        Rewrites(("strided-reorg",)).apply(self.model)  # ncnn cannot load ReOrg's slices
         self.scales_itself = metadata.input == "uint8" and not fold_input(self.model, metadata.channels == "BGR")
         if metadata.layout == "raw" and len(model.names) == 1:  # there is no decoding here to set that score to 1
             for conv in self.model.head.fuse().m:
